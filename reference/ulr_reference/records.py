@@ -1,0 +1,44 @@
+"""What the reference returns."""
+
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float64]
+
+
+class Head(NamedTuple):
+    weight: Floats
+    bias: Floats
+
+
+class Reduced(NamedTuple):
+    """As in `ulr_array`, with `error` in place of `reliable`.
+
+    `error` is the reference's estimate of its own relative error, the larger of the gradient's
+    and the weight's, one per task.
+    """
+
+    value: Floats
+    data_loss: Floats
+    grad: Floats
+    head: Head
+    error: Floats
+
+
+class Task(NamedTuple):
+    """One problem, without its rows of zero weight."""
+
+    features: Floats  # (m, d)
+    targets: Floats  # (m, k)
+    shares: Floats  # (m, 1), summing to 1
+    previous: Head  # (d, k) and (k,)
+
+
+class Answer(NamedTuple):
+    value: float
+    data_loss: float
+    grad: Floats
+    weight: Floats
+    bias: Floats

@@ -1,0 +1,93 @@
+"""Problems for the tests, drawn in NumPy."""
+
+import numpy as np
+from hypothesis import strategies as st
+
+import ulr_reference
+
+TOLERANCE = {"float32": 1e-3, "float64": 1e-6}
+seeds = st.integers(0, 2**32 - 1)
+
+
+def base_problem(dtype="float64"):
+    """256 rows of 16 standard normal features, and 3 linear targets with a little noise."""
+    rng = np.random.default_rng(0)
+    z = rng.standard_normal((256, 16))
+    y = z @ rng.standard_normal((16, 3)) + 0.1 * rng.standard_normal((256, 3))
+    return z.astype(dtype), y.astype(dtype)
+
+
+def random_head(rng, *shape):
+    return ulr_reference.Head(rng.normal(size=shape), rng.normal(size=shape[:-2] + shape[-1:]))
+
+
+def _hard_features(rng, m, d):
+    rank = min(m, d)
+    kind = rng.choice(["decay", "collapsed", "one small", "relu", "repeats"])
+    mixing = np.linalg.qr(rng.normal(size=(d, rank)))[0].T
+    decades = rng.uniform(0, 9)
+    if kind == "decay":
+        z = rng.normal(size=(m, rank)) * np.logspace(0, -decades, rank) @ mixing
+    elif kind == "collapsed":
+        few = rng.integers(1, rank + 1)
+        z = rng.normal(size=(m, few)) @ mixing[:few]
+    elif kind == "one small":
+        z = rng.normal(size=(m, rank)) * np.r_[np.ones(rank - 1), 10**-decades] @ mixing
+    elif kind == "relu":
+        z = np.maximum(rng.normal(size=(m, 3)) @ rng.normal(size=(3, d)) + rng.normal(size=d), 0)
+    else:
+        z = rng.normal(size=(m, d))[rng.integers(m, size=m)][:, rng.integers(d, size=d)]
+    if rng.random() < 0.25:
+        z = z * 10 ** rng.uniform(-3, 3, d)
+    if rng.random() < 0.2:
+        z = z * np.exp(2 * rng.normal(size=(m, 1)))
+    return z
+
+
+def hard_problem(seed, shape, dtype, weighted, pulled, intercept):
+    """Features, targets and options over a wide range of conditioning, scale, noise and ridge."""
+    rng, (m, d, k) = np.random.default_rng(seed), shape
+    z = _hard_features(rng, m, d)
+    noise = 10 ** rng.uniform(-9, 1, k if rng.random() < 0.3 else 1) * (rng.random() < 0.9)
+    y = z @ rng.normal(size=(d, k)) + noise * rng.normal(size=(m, k))
+    if rng.random() < 0.15:
+        y = np.repeat(y[:, :1], k, axis=1)
+    if rng.random() < 0.3:
+        z, y = z + 10 ** rng.uniform(-1, 4), y + 10 ** rng.uniform(-1, 4)
+    reach = rng.choice([0, 3, 20], p=[0.3, 0.6, 0.1])
+    z_scale, y_scale = 10 ** rng.uniform(-reach, reach, 2)
+    options = {"ridge": 2 ** rng.uniform(-45, 5) * rng.choice([1, z_scale**2])}
+    options["intercept"] = intercept
+    if weighted:
+        weights = np.exp(rng.uniform(0, 5) * rng.normal(size=m)) * (rng.random(m) < 0.8)
+        weights[rng.integers(m)] = 1
+        options["sample_weight"] = weights.astype(dtype)
+    if pulled:
+        last = random_head(rng, d, k)
+        scale = 10 ** rng.uniform(-2, 2) * min(y_scale / z_scale, 1e30)
+        options["previous"] = last._replace(weight=(last.weight * scale).astype(dtype))
+        options["prox"] = options["ridge"] * 10 ** rng.uniform(-3, 3)
+    return (z * z_scale).astype(dtype), (y * y_scale).astype(dtype), options
+
+
+def contract_ratio(grad, weight, exact, z, y, options):
+    """The worse error of gradient and weight, as a fraction of what the contract allows."""
+    tolerance, eps = TOLERANCE[z.dtype.name], np.finfo(z.dtype).eps
+    shares = np.asarray(options.get("sample_weight", np.ones(len(z))), float)[:, None]
+    shares = shares / shares.sum()
+    z_size, y_size = (
+        np.linalg.norm(np.sqrt(shares) * (x - options["intercept"] * (shares * x).sum(axis=0)))
+        for x in (z.astype(float), y.astype(float))
+    )
+    stiffness = z_size**2 / min(z.shape) + options["ridge"]
+    weight_scale = np.linalg.norm(exact.head.weight) + y_size * z_size / stiffness
+    grad_scale = np.sqrt(shares.max()) * y_size * weight_scale
+    worst = 0.0
+    for ours, right, scale in (
+        (grad, exact.grad, grad_scale),
+        (weight, exact.head.weight, weight_scale),
+    ):
+        size = np.linalg.norm(right)
+        allowed = tolerance * size + (256 * eps * scale if size < 1e-5 * scale else 0)
+        worst = max(worst, np.linalg.norm(ours - right) / (allowed + 1e-90))
+    return worst

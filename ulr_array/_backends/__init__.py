@@ -1,0 +1,17 @@
+"""The only layer below the front doors that names an array library."""
+
+from ulr_array._backends.records import STATIC, Record
+from ulr_array._backends.selection import LIBRARIES, backend_of, describe, get_backend
+from ulr_array._backends.standard import Array, Backend, DType
+
+__all__ = [
+    "LIBRARIES",
+    "STATIC",
+    "Array",
+    "Backend",
+    "DType",
+    "Record",
+    "backend_of",
+    "describe",
+    "get_backend",
+]

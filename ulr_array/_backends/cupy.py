@@ -1,0 +1,79 @@
+"""CuPy."""
+
+import os
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import array_api_compat.cupy
+import cupy
+import cupyx
+import cupyx.scipy.linalg
+import numpy as np
+
+from ulr_array._backends.standard import Array, Backend
+
+
+class CuPyBackend(Backend):
+    def to_numpy(self, x: Array) -> np.ndarray[Any, Any]:
+        return np.asarray(cupy.asnumpy(x))
+
+    def synchronize(self, x: Array) -> None:
+        self.device.synchronize()
+
+    @property
+    def has_float64(self) -> bool:
+        return True
+
+    @property
+    def has_true_float32(self) -> bool:
+        return os.environ.get("CUPY_TF32", "0") == "0"
+
+    @property
+    def on_accelerator(self) -> bool:
+        return True
+
+    def is_readable(self, *arrays: Array) -> bool:
+        return not cupy.cuda.get_current_stream().is_capturing()
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        scope = ExitStack()
+        scope.enter_context(self.device)
+        scope.enter_context(cupyx.errstate(linalg="ignore"))
+        return scope
+
+    def cholesky(self, owned: Array) -> tuple[Array, Array]:
+        # CuPy drops the solver's status, and a failed factor can be finite. In a true factor
+        # the squared length of each row is the matrix's diagonal entry.
+        lower, usable = self.invertible(cupy.linalg.cholesky(owned))
+        expected = self.diagonal(owned)
+        lengths = cupy.sum(lower * lower, axis=-1, keepdims=True)
+        matches = (cupy.abs(lengths - expected) <= 1e-3 * expected) & (self.diagonal(lower) > 0)
+        return lower, usable & cupy.all(matches, axis=-2, keepdims=True)
+
+    def cholesky_solve(self, lower: Array, rhs: Array) -> Array:
+        if lower.ndim > 2:
+            return super().cholesky_solve(lower, rhs)
+        upper = lower.T  # in Fortran order, which cuBLAS reads without a copy
+        half = cupyx.scipy.linalg.solve_triangular(upper, rhs, trans="T")
+        return cupyx.scipy.linalg.solve_triangular(upper, half, overwrite_b=True)
+
+
+def for_array(x: Array) -> Backend:
+    return CuPyBackend("cupy", array_api_compat.cupy, x.device)
+
+
+def for_device(device: str | None) -> Backend:
+    found = devices()
+    if not found or device not in (None, "cuda", *found):
+        raise ValueError(
+            f"CuPy has no device {device or 'cuda'!r}; it found {', '.join(found) or 'no GPU'}"
+        )
+    index = found.index(device) if device in found else None
+    return CuPyBackend("cupy", array_api_compat.cupy, cupy.cuda.Device(index))
+
+
+def devices() -> list[str]:
+    try:
+        return [f"cuda:{index}" for index in range(cupy.cuda.runtime.getDeviceCount())]
+    except cupy.cuda.runtime.CUDARuntimeError:
+        return []

@@ -1,0 +1,92 @@
+"""JAX, eager or under its transformations."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+import numpy as np
+
+from ulr_array._backends.standard import Array, Backend, DType, Result
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Any:
+    return jax.jit(function, static_argnums=(0, 1))
+
+
+def _has_tracer(*arrays: Array) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in arrays)
+
+
+class JaxBackend(Backend):
+    """A device of None leaves placement to JAX, which keeps results beside their inputs."""
+
+    def asarray(self, x: Any, dtype: DType = None) -> Array:
+        array = jnp.asarray(x, dtype=dtype)
+        return array if self.device is None else jax.device_put(array, self.device)
+
+    def to_numpy(self, x: Array) -> np.ndarray[Any, Any]:
+        return np.asarray(x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x)
+
+    def synchronize(self, x: Array) -> None:
+        jax.block_until_ready(x)
+
+    @property
+    def has_float64(self) -> bool:
+        return bool(jax.config.jax_enable_x64)
+
+    @property
+    def float64_remedy(self) -> str:
+        return "turn on float64 with jax.config.update('jax_enable_x64', True)"
+
+    def is_readable(self, *arrays: Array) -> bool:
+        # Inside jit even a concrete array gives traced results.
+        return not _has_tracer(*arrays, jax.lax.iota(jnp.int32, 1))
+
+    def is_tracked(self, *arrays: Array) -> bool:
+        return _has_tracer(*arrays)
+
+    def detach(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        return jax.default_matmul_precision("highest")  # type: ignore[no-any-return]
+
+    def run(self, function: Callable[..., Result], plan: Any, *arrays: Any) -> Result:
+        # Eager JAX would compile each of a hundred small operations on its own. The scopes keep
+        # a user's strict broadcasting rules away from code that relies on the standard's.
+        with self.full_precision(), jax.numpy_rank_promotion("allow"):
+            return _compiled(function)(_UNPLACED, plan, *arrays)  # type: ignore[no-any-return]
+
+    def cholesky(self, owned: Array) -> tuple[Array, Array]:
+        lower = jnp.linalg.cholesky(owned)
+        return lower, jnp.all(self.diagonal(lower) > 0, axis=-2, keepdims=True)
+
+    def cholesky_solve(self, lower: Array, rhs: Array) -> Array:
+        return jax.scipy.linalg.cho_solve((lower, True), rhs)
+
+
+_UNPLACED = JaxBackend("jax", jnp, None)
+
+
+def for_array(x: Array) -> Backend:
+    # Arrays that are traced, sharded or free to move have no device of their own.
+    if _has_tracer(x) or not x.committed or len(x.devices()) > 1:
+        return _UNPLACED
+    return JaxBackend("jax", jnp, x.device)
+
+
+def for_device(device: str | None) -> Backend:
+    found = dict(zip(devices(), jax.devices(), strict=True))
+    placed = found.get(device or "") or found.get(f"{device}:0")
+    if device is not None and placed is None:
+        raise ValueError(f"JAX has no device {device!r}; it found {', '.join(found)}")
+    return JaxBackend("jax", jnp, placed or jax.devices()[0])
+
+
+def devices() -> list[str]:
+    return [f"{device.platform}:{device.id}" for device in jax.devices()]

@@ -1,0 +1,50 @@
+"""Immutable records of arrays that JAX and torch.func can pass through their transformations.
+
+A record is registered with a framework when one is first made after that framework's import,
+so that importing this library imports no framework.
+"""
+
+import dataclasses
+import sys
+from typing import Any
+
+STATIC = {"static": True}  # field metadata: part of the structure, not an array
+
+_registered: set[tuple[str, type]] = set()
+
+
+class Record:
+    """Base of frozen dataclasses whose fields are arrays, other records, or marked `STATIC`."""
+
+    def __post_init__(self) -> None:
+        for framework in ("jax", "torch"):
+            module = sys.modules.get(framework)
+            if module is None or (framework == "torch" and module.compiler.is_compiling()):
+                continue
+            if (framework, type(self)) not in _registered:
+                _registered.add((framework, type(self)))
+                _register(framework, type(self))
+
+
+def _register(framework: str, kind: type) -> None:
+    fields = dataclasses.fields(kind)
+    arrays = [field.name for field in fields if not field.metadata.get("static")]
+    static = [field.name for field in fields if field.metadata.get("static")]
+
+    def flatten(record: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(record, n) for n in arrays], tuple(getattr(record, n) for n in static)
+
+    def unflatten(structure: tuple[Any, ...], children: Any) -> Any:
+        # Frameworks rebuild records around placeholders, which no constructor should inspect.
+        record: Any = object.__new__(kind)
+        record.__dict__.update(zip(arrays + static, [*children, *structure], strict=True))
+        return record
+
+    if framework == "jax":
+        import jax
+
+        jax.tree_util.register_pytree_node(kind, flatten, unflatten)
+    else:
+        from torch.utils import _pytree
+
+        _pytree.register_pytree_node(kind, flatten, lambda kids, shape: unflatten(shape, kids))

@@ -1,0 +1,156 @@
+"""The primitives that the mathematics needs, written with the Array API standard alone.
+
+Each library's subclass replaces the ones that it can do faster or must do differently.
+Matrices are the last two axes; any axes before them are independent tasks.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+# The standard defines no types that every library's arrays satisfy.
+Array: TypeAlias = Any
+DType: TypeAlias = Any
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Backend:
+    """An array library and one of its devices.
+
+    Attributes:
+        name: The name that `get_backend` takes, such as "numpy" or "torch:cuda".
+        xp: The Array API namespace.
+        device: The device on which `asarray` places arrays.
+    """
+
+    name: str
+    xp: Any
+    device: Any
+
+    def asarray(self, x: Any, dtype: DType = None) -> Array:
+        """Return `x`, an array of this library or anything NumPy reads, on this device."""
+        return self.xp.asarray(x, dtype=dtype, device=self.device)
+
+    def to_numpy(self, x: Array) -> np.ndarray[Any, Any]:
+        """Return an array of this library as a NumPy array on the host."""
+        host = self.xp.__array_namespace_info__().default_device()
+        return np.from_dlpack(x.to_device(host))
+
+    def synchronize(self, x: Array) -> None:
+        """Wait until `x` has been computed, so that it can be timed."""
+
+    # What the library and the device can do.
+
+    @property
+    def has_float64(self) -> bool:
+        return "float64" in self.xp.__array_namespace_info__().dtypes(device=self.device)
+
+    @property
+    def float64_remedy(self) -> str:
+        return "move the arrays to a device that has float64"
+
+    @property
+    def has_true_float32(self) -> bool:
+        """False if float32 products are rounded further and `full_precision` cannot stop it."""
+        return True
+
+    @property
+    def on_accelerator(self) -> bool:
+        """True if reading a value, or a factorisation that iterates, stalls a device."""
+        return False
+
+    def is_readable(self, *arrays: Array) -> bool:
+        """False under a tracer or graph capture, where values cannot be read on the host."""
+        return True
+
+    def is_tracked(self, *arrays: Array) -> bool:
+        """True if a framework may differentiate or transform what is computed from these."""
+        return False
+
+    def detach(self, x: Array) -> Array:
+        return x
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        """A scope with no autocast, no reduced-precision products and no warnings about NaN."""
+        return np.errstate(all="ignore")  # for libraries built on NumPy
+
+    def run(self, function: Callable[..., Result], plan: Any, *arrays: Any) -> Result:
+        """Call `function(self, plan, *arrays)`, compiled once per hashable plan if that pays."""
+        with self.full_precision():
+            return function(self, plan, *arrays)
+
+    # Arithmetic.
+
+    def cast(self, x: Array, dtype: DType) -> Array:
+        return x if x.dtype == dtype else self.xp.astype(x, dtype)
+
+    def subtract_from(self, owned: Array, x: Array) -> Array:
+        """`owned - x`, reusing the memory of `owned`, which the caller gives up."""
+        owned -= x
+        return owned
+
+    def matmul(self, tall: Array, thin: Array) -> Array:
+        """A product whose right factor may have few columns."""
+        return tall @ thin
+
+    def column_dots(self, x: Array, y: Array) -> Array:
+        """The dot product of each pair of columns, shaped (..., 1, columns)."""
+        return self.xp.sum(x * y, axis=-2, keepdims=True)
+
+    def total(self, x: Array) -> Array:
+        """The sum over each matrix, shaped (..., 1, 1)."""
+        return self.xp.sum(x, axis=(-2, -1), keepdims=True)
+
+    def squared_norm(self, x: Array) -> Array:
+        """The squared Frobenius norm of each matrix, shaped (..., 1, 1)."""
+        return self.total(x * x)
+
+    def diagonal(self, x: Array) -> Array:
+        """The diagonal as a column, (..., n, 1), that outlives changes to `x`."""
+        return self.xp.linalg.diagonal(x)[..., None] + 0
+
+    def gram(self, x: Array) -> Array:
+        """`xᵀx`. Only the lower triangle is promised."""
+        return x.mT @ x
+
+    def add_to_diagonal(self, owned: Array, amount: Array | float) -> Array:
+        """Add a number or a column to the diagonal of a matrix that the caller gives up."""
+        return owned + amount * self.xp.eye(owned.shape[-1], dtype=owned.dtype, device=self.device)
+
+    def cholesky(self, owned: Array) -> tuple[Array, Array]:
+        """Factor a lower triangle that the caller gives up. Never raises because of values.
+
+        Returns the lower factor and, shaped (..., 1, 1), whether the factorisation succeeded.
+        """
+        xp = self.xp
+        n = owned.shape[-1]
+        symmetric = xp.reshape(xp.tril(owned) + xp.tril(owned, k=-1).mT, (-1, n, n))
+        factors = []
+        for task in range(math.prod(owned.shape[:-2])):
+            try:
+                factors.append(xp.linalg.cholesky(symmetric[task, ...]))
+            except (ValueError, RuntimeError):  # the standard names no exception
+                factors.append(xp.zeros_like(symmetric[task, ...]))
+        return self.invertible(xp.reshape(xp.stack(factors), owned.shape))
+
+    def invertible(self, lower: Array) -> tuple[Array, Array]:
+        """Replace singular or non-finite triangles by the identity, and say which were kept."""
+        xp = self.xp
+        kept = xp.all(xp.isfinite(lower) & (self.diagonal(lower) != 0), axis=(-2, -1))
+        kept = kept[..., None, None]
+        identity = xp.eye(lower.shape[-1], dtype=lower.dtype, device=self.device)
+        return xp.where(kept, lower, identity), kept
+
+    def cholesky_solve(self, lower: Array, rhs: Array) -> Array:
+        """Solve `lower lowerᵀ x = rhs`."""
+        # On an upper triangle LU never pivots, so it is back substitution. Reversing both axes
+        # turns the lower triangle into one.
+        xp = self.xp
+        half = xp.linalg.solve(xp.flip(lower, axis=(-2, -1)), xp.flip(rhs, axis=-2))
+        return xp.linalg.solve(lower.mT, xp.flip(half, axis=-2))

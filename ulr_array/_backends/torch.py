@@ -1,0 +1,167 @@
+"""torch, on any of its devices."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import array_api_compat.torch
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from ulr_array._backends.standard import Array, Backend, DType
+
+# Measured on x86 with MKL; see docs/benchmarks.md.
+_THIN_COLUMNS = 32
+_GRAM_BLOCK = 128
+_GRAM_MOST_BLOCKS = 6
+
+
+def _is_transformed(x: Array) -> bool:
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(x))
+
+
+@contextmanager
+def _ieee_products(settings: Any) -> Iterator[None]:
+    before = settings.fp32_precision
+    settings.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
+class TorchBackend(Backend):
+    def asarray(self, x: Any, dtype: DType = None) -> Array:
+        if not isinstance(x, torch.Tensor):
+            # torch refuses negative strides and warns of read-only memory.
+            x = torch.from_numpy(np.require(x, requirements=("C", "W")))
+        return x.to(device=self.device, dtype=dtype)
+
+    def to_numpy(self, x: Array) -> np.ndarray[Any, Any]:
+        return np.asarray((x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True))
+
+    def synchronize(self, x: Array) -> None:
+        if self.on_accelerator:
+            torch.accelerator.synchronize(self.device)
+
+    @property
+    def has_float64(self) -> bool:
+        return bool(self.device.type != "mps")
+
+    @property
+    def has_true_float32(self) -> bool:
+        # A compiled graph cannot change the product settings, nor read them.
+        return not torch.compiler.is_compiling()
+
+    @property
+    def on_accelerator(self) -> bool:
+        return bool(self.device.type != "cpu")
+
+    def is_readable(self, *arrays: Array) -> bool:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or self.device.type == "meta":
+            return False
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return False
+        return not any(map(_is_transformed, arrays))
+
+    def is_tracked(self, *arrays: Array) -> bool:
+        if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+            return True
+        recording = torch.is_grad_enabled()
+        return any((recording and x.requires_grad) or _is_transformed(x) for x in arrays)
+
+    def detach(self, x: Array) -> Array:
+        return x.detach()
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        kind = self.device.type
+        if kind == "meta":
+            return nullcontext()
+        if torch.compiler.is_compiling():
+            return torch.autocast(kind, enabled=False)  # type: ignore[no-any-return]
+        scope = ExitStack()
+        if torch.is_autocast_enabled(kind):
+            scope.enter_context(torch.autocast(kind, enabled=False))
+        products = (torch.backends.cuda if kind == "cuda" else torch.backends.mkldnn).matmul
+        if products.fp32_precision not in ("none", "ieee"):
+            scope.enter_context(_ieee_products(products))
+        return scope
+
+    def cast(self, x: Array, dtype: DType) -> Array:
+        return x if x.dtype == dtype else x.to(dtype)
+
+    def subtract_from(self, owned: Array, x: Array) -> Array:
+        return owned - x if self.is_tracked(owned, x) else owned.sub_(x)
+
+    def matmul(self, tall: Array, thin: Array) -> Array:
+        # MKL is up to seven times faster when the short side of the result is its rows.
+        if thin.shape[-1] <= _THIN_COLUMNS and not self.on_accelerator:
+            return (thin.mT @ tall.mT).mT
+        return tall @ thin
+
+    def column_dots(self, x: Array, y: Array) -> Array:
+        return (x * y).sum(-2, keepdim=True)
+
+    def total(self, x: Array) -> Array:
+        return x.sum((-2, -1), keepdim=True)
+
+    def squared_norm(self, x: Array) -> Array:
+        if x.ndim == 2 and x.is_contiguous():
+            flat = x.view(-1)
+            return flat.dot(flat).view(1, 1)
+        return self.total(x * x)
+
+    def diagonal(self, x: Array) -> Array:
+        return x.diagonal(0, -2, -1).unsqueeze(-1).clone()
+
+    def gram(self, x: Array) -> Array:
+        # torch has no symmetric product, so skip the blocks above the diagonal by hand.
+        n = x.shape[-1]
+        blocks = min(n // (_GRAM_BLOCK * (4 if self.on_accelerator else 1)), _GRAM_MOST_BLOCKS)
+        if blocks < 2 or x.ndim > 2 or self.is_tracked(x):
+            return x.mT @ x
+        product = x.new_zeros(n, n)
+        edges = [n * block // blocks // 16 * 16 for block in range(blocks)] + [n]
+        for start, stop in itertools.pairwise(edges):
+            torch.mm(x[:, start:].T, x[:, start:stop], out=product[start:, start:stop])
+        return product
+
+    def add_to_diagonal(self, owned: Array, amount: Array | float) -> Array:
+        if self.is_tracked(owned, *([amount] if torch.is_tensor(amount) else [])):
+            return super().add_to_diagonal(owned, amount)
+        owned.diagonal(0, -2, -1).unsqueeze(-1).add_(amount)
+        return owned
+
+    def cholesky(self, owned: Array) -> tuple[Array, Array]:
+        # A failed factor can be finite, so only the status tells.
+        lower, status = torch.linalg.cholesky_ex(owned)
+        return lower, (status == 0)[..., None, None]
+
+    def cholesky_solve(self, lower: Array, rhs: Array) -> Array:
+        # Unlike torch.cholesky_solve, these never copy the factor or synchronise.
+        half = torch.linalg.solve_triangular(lower, rhs, upper=False)
+        return torch.linalg.solve_triangular(lower.mT, half, upper=True)
+
+
+def _on(device: Any) -> Backend:
+    name = "torch" if device.type == "cpu" else f"torch:{device.type}"
+    return TorchBackend(name, array_api_compat.torch, device)
+
+
+def for_array(x: Array) -> Backend:
+    return _on(x.device)
+
+
+def for_device(device: str | None) -> Backend:
+    device = device or "cpu"
+    found = devices()
+    if device not in found and f"{device}:0" not in found:
+        raise ValueError(f"torch has no device {device!r}; it found {', '.join(found)}")
+    return _on(torch.empty(0, device=device).device)
+
+
+def devices() -> list[str]:
+    cuda = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return ["cpu", *cuda, *(["mps"] if torch.backends.mps.is_available() else [])]

@@ -1,0 +1,1 @@
+"""The mathematics: pure functions, written once against the Array API."""

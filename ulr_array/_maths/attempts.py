@@ -1,0 +1,76 @@
+"""Trying routes in turn until one is reliable, and saying so when none is."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ulr_array._backends import Array, Backend, DType
+from ulr_array._maths.batch import Batch, Layout, check_choice
+from ulr_array._maths.rows import raise_for_values
+
+
+class UnreliableWarning(RuntimeWarning):
+    """A result could not be shown to meet the error bound."""
+
+
+class Attempt(NamedTuple):
+    """Every field is a matrix after the task axes; single numbers are (1, 1)."""
+
+    value: Array
+    data_loss: Array
+    grad: Array
+    weight: Array
+    bias: Array
+    reliable: Array
+
+
+def arithmetics(backend: Backend, layout: Layout, precision: str) -> list[DType]:
+    """The dtypes in which a solve may run, narrowest first."""
+    check_choice("precision", precision, ("auto", "float32", "float64"))
+    xp = backend.xp
+    if not backend.has_float64:
+        if precision == "float64":
+            raise ValueError(
+                f"precision='float64' is not available here: {backend.float64_remedy}, "
+                "or use precision='auto'"
+            )
+        return [xp.float32]
+    if not backend.has_true_float32 or precision == "float64":
+        return [xp.float64]
+    if precision == "float32":
+        return [xp.float32]
+    return [xp.float32, xp.float64] if layout.dtype == xp.float32 else [xp.float64]
+
+
+def first_reliable(
+    backend: Backend,
+    attempt: Callable[..., Attempt],
+    routes: Sequence[Any],
+    batch: Batch,
+    remedy: Callable[[], str],
+) -> Attempt:
+    """Give each task the first result that is reliable, or else the last. Reads on the host."""
+    xp = backend.xp
+    best: Attempt | None = None
+    for route in routes:
+        latest: Attempt = backend.run(attempt, route, batch)
+        if bool(xp.all(latest.reliable)):
+            return latest
+        if best is None:
+            raise_for_values(backend, route.layout, batch)
+        elif bool(xp.any(best.reliable & ~latest.reliable)):
+            kept = best.reliable & ~latest.reliable
+            pairs = zip(best, latest, strict=True)
+            latest = Attempt(*(xp.where(kept, backend.cast(x, y.dtype), y) for x, y in pairs))
+        best = latest
+    assert best is not None
+    failed = int(xp.count_nonzero(~best.reliable))
+    if failed:
+        which = f" for {failed} of the tasks" if routes[0].layout.tasks else ""
+        warnings.warn(
+            f"the solve could not be shown to meet its error bound{which}, so `reliable` is "
+            f"false: {remedy()}",
+            UnreliableWarning,
+            stacklevel=3,
+        )
+    return best

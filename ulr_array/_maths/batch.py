@@ -1,0 +1,162 @@
+"""A caller's arguments, checked for shape and type and pooled into rows."""
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+from ulr_array._backends import Array, Backend, DType, backend_of
+from ulr_array._maths.dtypes import float_dtype, is_float, is_integer
+from ulr_array._maths.head import Head
+
+
+class Batch(NamedTuple):
+    """Every array starts with the task axes, and keeps the dtype it came in."""
+
+    features: Array  # (m, d)
+    targets: Array  # (m, k), or labels (m, 1)
+    weights: Array | None  # (m, 1)
+    ridge: Array | float
+    prox: Array | float
+    previous_weight: Array | None  # (d, k)
+    previous_bias: Array | None  # (1, k)
+
+    def arrays(self) -> list[Array]:
+        return [x for x in self if x is not None and not isinstance(x, float)]
+
+
+class Layout(NamedTuple):
+    """What is known of a batch without reading a value."""
+
+    tasks: tuple[int, ...]
+    rows: int
+    width: int
+    outputs: int
+    has_labels: bool
+    has_output_axis: bool
+    intercept: bool
+    dtype: DType  # of the value and the head
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False; got {value!r}")
+
+
+def check_count(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer; got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}; got {value}")
+    return int(value)
+
+
+def check_amount(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number; got {value!r}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0; got {value}")
+    return float(value)
+
+
+def _strength(name: str, value: Any) -> Array | float:
+    if isinstance(value, numbers.Real) or not hasattr(value, "shape"):
+        return check_amount(name, value)
+    if tuple(value.shape) != ():
+        raise ValueError(f"{name} must be a number or a 0-d array; got shape {tuple(value.shape)}")
+    return value
+
+
+def check_shape(name: str, x: Array, needed: tuple[int, ...], why: str) -> None:
+    if tuple(x.shape) != needed:
+        raise ValueError(f"{name} has shape {tuple(x.shape)}; it needs {needed}, {why}")
+
+
+def _count_outputs(
+    backend: Backend, targets: Array, leading: tuple[int, ...], classes: int | None
+) -> tuple[int, bool]:
+    """k, and whether the head has an axis for it."""
+    if classes is not None:
+        if not is_integer(backend, targets):
+            raise TypeError(
+                f"targets has dtype {targets.dtype}; with classes= it must hold integer labels"
+            )
+        check_shape("targets", targets, leading, "one label for each row of features")
+        return check_count("classes", classes, 1), True
+    if not is_float(backend, targets):
+        raise TypeError(
+            f"targets has dtype {targets.dtype}; pass classes= if these are labels, or cast them "
+            "to floating point if they are numbers"
+        )
+    shape = tuple(targets.shape)
+    if shape == leading:
+        return 1, False
+    if shape[:-1] != leading or shape[-1] == 0:
+        raise ValueError(
+            f"targets has shape {shape}; it needs {leading}, or that and an axis of k >= 1 "
+            "outputs, to match the rows of features"
+        )
+    return shape[-1], True
+
+
+def pool(
+    features: Array,
+    targets: Array,
+    *,
+    ridge: Array | float,
+    classes: int | None = None,
+    sample_weight: Array | None = None,
+    intercept: bool = True,
+    previous: Head | None = None,
+    prox: Array | float = 0.0,
+    task_axes: int = 0,
+) -> tuple[Backend, Layout, Batch]:
+    """Raise for anything wrong that needs no value to be read, and pool the leading axes."""
+    check_flag("intercept", intercept)
+    task_axes = check_count("task_axes", task_axes, 0)
+    ridge, prox = _strength("ridge", ridge), _strength("prox", prox)
+    named = {"features": features, "targets": targets}
+    for name, x in (("sample_weight", sample_weight), ("ridge", ridge), ("prox", prox)):
+        if x is not None and (name == "sample_weight" or not isinstance(x, float)):
+            named[name] = x
+    if previous is not None:
+        if not isinstance(previous, Head):
+            raise TypeError(f"previous must be a Head; got {type(previous).__name__}")
+        named |= {"previous.weight": previous.weight, "previous.bias": previous.bias}
+    elif not isinstance(prox, float) or prox > 0:
+        raise ValueError("prox pulls toward the last head: pass previous=, or leave prox at 0")
+    backend = backend_of(named)
+    dtypes = {name: float_dtype(backend, name, x) for name, x in named.items()}
+
+    shape = tuple(features.shape)
+    if len(shape) < task_axes + 2 or 0 in shape:
+        raise ValueError(
+            f"features has shape {shape}; with task_axes={task_axes} it needs at least "
+            f"{task_axes + 2} axes, none empty: (..., rows, features)"
+        )
+    leading, tasks, d = shape[:-1], shape[:task_axes], shape[-1]
+    m = math.prod(leading[task_axes:])
+    k, has_output_axis = _count_outputs(backend, targets, leading, classes)
+
+    def shaped(x: Array, *matrix: int) -> Array:
+        return x if x.shape == (*tasks, *matrix) else backend.xp.reshape(x, (*tasks, *matrix))
+
+    if sample_weight is not None:
+        check_shape("sample_weight", sample_weight, leading, "one weight for each row of features")
+        sample_weight = shaped(sample_weight, m, 1)
+    previous_weight = previous_bias = None
+    if previous is not None:
+        outputs, why = (k,) if has_output_axis else (), "to match features and targets"
+        check_shape("previous.weight", previous.weight, (*tasks, d, *outputs), why)
+        check_shape("previous.bias", previous.bias, (*tasks, *outputs), why)
+        previous_weight, previous_bias = shaped(previous.weight, d, k), shaped(previous.bias, 1, k)
+
+    has_labels = classes is not None
+    layout = Layout(tasks, m, d, k, has_labels, has_output_axis, intercept, dtypes["features"])
+    features, targets = shaped(features, m, d), shaped(targets, m, 1 if has_labels else k)
+    batch = Batch(features, targets, sample_weight, ridge, prox, previous_weight, previous_bias)
+    return backend, layout, batch

@@ -1,0 +1,48 @@
+"""Which floating-point type stands for an input, and how fine each type is."""
+
+from typing import NamedTuple
+
+from ulr_array._backends import Array, Backend, DType
+
+
+class Limits(NamedTuple):
+    eps: float
+    tiny: float
+    largest: float
+    tolerance: float  # the relative error promised for inputs of this type
+
+
+FLOAT32 = Limits(2.0**-23, 2.0**-126, 2.0**127, 1e-3)
+FLOAT64 = Limits(2.0**-52, 2.0**-1022, 2.0**1023, 1e-6)
+
+
+def limits(backend: Backend, dtype: DType) -> Limits:
+    return FLOAT32 if dtype == backend.xp.float32 else FLOAT64
+
+
+def is_float(backend: Backend, x: Array) -> bool:
+    xp = backend.xp
+    return bool(x.dtype == xp.float32 or xp.isdtype(x.dtype, "real floating"))
+
+
+def is_integer(backend: Backend, x: Array) -> bool:
+    return bool(backend.xp.isdtype(x.dtype, "integral"))
+
+
+def float_dtype(backend: Backend, name: str, x: Array) -> DType:
+    """float32 or float64: the narrowest that holds `x`, as far as the backend allows."""
+    xp = backend.xp
+    if x.dtype == xp.float32 or x.dtype == xp.bool:
+        return xp.float32
+    if x.dtype == xp.float64:
+        return xp.float64
+    if is_integer(backend, x):
+        return xp.float64 if xp.iinfo(x.dtype).bits > 16 and backend.has_float64 else xp.float32
+    if is_float(backend, x) and xp.finfo(x.dtype).bits <= 64:
+        return xp.float64 if xp.finfo(x.dtype).bits == 64 else xp.float32
+    raise TypeError(f"{name} has dtype {x.dtype}; use real numbers of at most 64 bits")
+
+
+def wider(backend: Backend, *dtypes: DType) -> DType:
+    xp = backend.xp
+    return xp.float32 if all(dtype == xp.float32 for dtype in dtypes) else xp.float64

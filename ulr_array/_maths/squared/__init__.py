@@ -1,0 +1,1 @@
+"""The reduced objective of the squared loss. `solve` is the way in."""

@@ -1,0 +1,77 @@
+"""Factorisations of H = XᵀX + diagonal, and how much each amplifies rounding."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ulr_array._backends import Array, Backend
+from ulr_array._maths.dtypes import limits
+
+PROBES = 4
+
+
+class Factor(NamedTuple):
+    solve: Callable[[Array], Array]  # applies H⁻¹
+    energy: Array  # squared column norms of X, (n, 1)
+    succeeded: Array  # (1, 1)
+    squares_condition: bool  # whether H was formed, and rounded, on the way
+
+
+class Gains(NamedTuple):
+    """Estimates, each (1, 1), for noise of column sizes D and Ĥ, H scaled to a unit diagonal."""
+
+    noise: Array  # ‖H⁻¹D‖², from noise in the equations to the solution
+    data: Array  # ‖H⁻¹Xᵀ‖², from noise in the data to the solution
+    condition: Array  # tr Ĥ⁻¹
+    trusted: Array  # whether the factor is close enough to H for refinement to measure errors
+
+
+def by_cholesky(backend: Backend, gram: Array, energy: Array, diagonal: Array | float) -> Factor:
+    lower, succeeded = backend.cholesky(backend.add_to_diagonal(gram, diagonal))
+    return Factor(lambda rhs: backend.cholesky_solve(lower, rhs), energy, succeeded, True)
+
+
+def by_qr(backend: Backend, x: Array, energy: Array, diagonal: Array | float) -> Factor:
+    """The R of [X; √diagonal] has RᵀR = H, with the conditioning of X and not its square."""
+    xp = backend.xp
+    identity = xp.eye(x.shape[-1], dtype=x.dtype, device=backend.device)
+    diagonal = diagonal + xp.zeros_like(energy)
+    # The inner `where` keeps the derivative of the root finite at zero.
+    roots = xp.where(diagonal == 0, diagonal, xp.sqrt(xp.where(diagonal == 0, energy + 1, diagonal)))
+    upper = xp.linalg.qr(xp.concat([x, roots * identity], axis=-2))[1]
+    lower, succeeded = backend.invertible(upper.mT)
+    return Factor(lambda rhs: backend.cholesky_solve(lower, rhs), energy, succeeded, False)
+
+
+def probes(backend: Backend, sizes: Array) -> Array:
+    """D·P for a column D, where the rows of P look random and have a mean squared norm of 1.
+
+    A chirp needs no generator, so it is the same on every backend and safe in a captured graph.
+    """
+    xp, n = backend.xp, sizes.shape[-2]
+    time = xp.arange(7, n * PROBES + 7, dtype=sizes.dtype, device=backend.device)
+    return xp.reshape(xp.sin(time * xp.sqrt(time * 11)), (n, PROBES)) * (sizes * (2 / PROBES) ** 0.5)
+
+
+def measure_gains(backend: Backend, factor: Factor, probed: Array, diagonal: Array) -> Gains:
+    """Read the gains from `probed` = H⁻¹DP and the diagonal of H.
+
+    The norm g_j of row j of `probed` estimates that of H⁻¹D. With h_j² the diagonal of H,
+    h_j·g_j estimates the norm of row j of Ĥ⁻¹, which bounds its diagonal entry. Summing gives
+    tr Ĥ⁻¹, and summing g_j/h_j gives tr H⁻¹ ≥ ‖H⁻¹Xᵀ‖² without the columns that are zero.
+
+    A rounded Ĥ is wrong by about ε√n in norm, so a Cholesky factor contracts errors while
+    ε√n‖Ĥ⁻¹‖ < 1. A QR factor needs only the square root of ‖Ĥ⁻¹‖ in its place.
+    """
+    xp, n = backend.xp, probed.shape[-2]
+    precision = limits(backend, probed.dtype)
+    squares = backend.column_dots(probed.mT, probed.mT).mT
+    scaled = squares * diagonal
+    row_norms = xp.sqrt(scaled)
+    slack = 0.1 / (precision.eps * n**0.5)
+    trusted = backend.total(scaled) < min(slack ** (2 if factor.squares_condition else 4), 1e300)
+    return Gains(
+        noise=backend.total(squares),
+        data=backend.total(row_norms / (diagonal + precision.tiny)),
+        condition=backend.total(row_norms),
+        trusted=trusted & factor.succeeded,
+    )

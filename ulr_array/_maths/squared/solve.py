@@ -1,0 +1,89 @@
+"""One attempt at the squared-loss objective, by a route fixed beforehand.
+
+The head minimises the objective, so its own movement has no first-order effect on the value
+(the envelope theorem), and ∂value/∂Z = s ∘ R Wᵀ / m.
+"""
+
+from typing import NamedTuple
+
+from ulr_array._backends import Array, Backend, DType
+from ulr_array._maths.attempts import Attempt
+from ulr_array._maths.batch import Batch, Layout
+from ulr_array._maths.rows import prepare
+from ulr_array._maths.squared.dual import solve_dual
+from ulr_array._maths.squared.minimum_norm import solve_minimum_norm
+from ulr_array._maths.squared.primal import factor_primal, solve_primal
+from ulr_array._maths.squared.problem import Problem, centre
+from ulr_array._maths.squared.solution import Solution
+from ulr_array._maths.squared.verdict import is_reliable
+
+
+class Route(NamedTuple):
+    layout: Layout
+    dtype: DType  # of the arithmetic
+    system: str  # "primal", "dual" or "minimum_norm"
+    orthogonal: bool  # QR and split products instead of Cholesky
+    refinements: int
+    allow_zero: bool  # accept answers that are about zero
+    tracked: bool  # a framework may differentiate the results
+
+
+def attempt(backend: Backend, route: Route, batch: Batch) -> Attempt:
+    layout, dtype, m = route.layout, route.dtype, route.layout.rows
+    rows = prepare(backend, layout, batch, dtype)
+    problem = centre(backend, layout, batch, rows, dtype)
+    if route.system == "primal":
+        factor = factor_primal(problem, route.orthogonal)
+        solution = solve_primal(problem, factor, route.refinements)
+    elif route.system == "dual":
+        solution = solve_dual(problem, route.orthogonal, route.refinements)
+    else:
+        solution = solve_minimum_norm(problem, route.refinements)
+
+    weight, residual = solution.weight, solution.residual
+    grad = problem.weighted(residual) @ (weight / m).mT
+    weight_energy = backend.column_dots(weight, weight)
+    residual_energy = backend.column_dots(residual, residual)
+    reliable = is_reliable(problem, solution, weight_energy, residual_energy, grad, route.allow_zero)
+
+    previous = batch.previous_weight
+    previous = None if previous is None else backend.cast(previous, dtype)
+    data_loss = backend.total(residual_energy) / (2 * m)
+    if route.tracked:
+        value = _envelope_value(problem, solution, previous)
+    else:
+        value = data_loss + _penalties(problem, weight, backend.total(weight_energy), previous)
+    return Attempt(value, data_loss, grad, weight, _bias(problem, solution), reliable)
+
+
+def _penalties(problem: Problem, weight: Array, size: Array, previous: Array | None) -> Array:
+    ridge = (problem.rows.ridge / 2) * size
+    if previous is None:
+        return ridge
+    return ridge + (problem.rows.prox / 2) * problem.backend.squared_norm(weight - previous)
+
+
+def _envelope_value(problem: Problem, solution: Solution, previous: Array | None) -> Array:
+    """The value, written so that a framework's first derivative is the explicit gradient.
+
+    The objective is quadratic in the head. So for a frozen head W₀ and Δ = W − W₀, its minimum is
+    exactly its value at W₀ less ‖AΔ‖²/2m + α‖Δ‖²/2m. Here Δ is zero but has W's derivatives: the
+    solve, whose rounding is the larger, enters only from the second derivative on.
+    """
+    backend, m = problem.backend, problem.layout.rows
+    detach, size = backend.detach, backend.squared_norm
+    a, b, frozen = problem.a, problem.b, detach(solution.weight)
+    residual = detach(solution.residual) + (a - detach(a)) @ frozen - (b - detach(b))
+    moved = solution.weight - frozen
+    gain = size(a @ moved) + problem.penalty * size(moved)
+    return (size(residual) - gain) / (2 * m) + _penalties(problem, frozen, size(frozen), previous)
+
+
+def _bias(problem: Problem, solution: Solution) -> Array:
+    """mean(Y) − mean(Z)·W, with each mean in its two parts."""
+    backend, weight = problem.backend, solution.weight
+    z, y = problem.features, problem.targets
+    if solution.residual_mean is None:
+        return backend.xp.zeros_like(weight[..., :1, :])
+    at_pivot = backend.cast(y.pivot, weight.dtype) - backend.cast(z.pivot, weight.dtype) @ weight
+    return at_pivot + (y.offset - z.offset @ weight - solution.residual_mean)

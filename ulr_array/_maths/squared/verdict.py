@@ -1,0 +1,78 @@
+"""Whether a solution meets the contract's bound. All sizes here are squared norms.
+
+The gradient is Σ_l s∘r_l w_lᵀ/m over the outputs l, so its error is about
+Σ_l (δr_l²·w_l² + r_l²·δw_l²)/m². That treats the outputs as independent. If they repeat each
+other, gradient and error grow alike, so the error is compared with the same sum for the gradient
+where that is smaller than the gradient itself.
+"""
+
+from ulr_array._backends import Array
+from ulr_array._maths.dtypes import limits
+from ulr_array._maths.squared.minimum_norm import AMBIGUITY, rank_cutoff
+from ulr_array._maths.squared.problem import Problem
+from ulr_array._maths.squared.solution import Solution
+
+# An answer under this fraction of the problem's scale is about zero ...
+ABOUT_ZERO = 1e-7
+# ... and then its error may be this many roundings of that scale.
+ROUNDINGS = 256
+
+
+def is_reliable(
+    problem: Problem,
+    solution: Solution,
+    weight_energy: Array,
+    residual_energy: Array,
+    grad: Array,
+    allow_zero: bool,
+) -> Array:
+    """The verdict, (1, 1). Any NaN makes it false, since every test is a comparison."""
+    backend, layout = problem.backend, problem.layout
+    xp, total, m = backend.xp, backend.total, layout.rows
+    arithmetic, result = limits(backend, grad.dtype), limits(backend, layout.dtype)
+    row_scale = 1 / m**2
+    if problem.rows.weights is not None:
+        row_scale = row_scale * xp.max(problem.rows.weights, axis=-2, keepdims=True)
+
+    weight_size, weight_error = total(weight_energy), total(solution.weight_error)
+    grad_size = xp.minimum(
+        backend.squared_norm(grad), row_scale * total(residual_energy * weight_energy)
+    )
+    grad_error = row_scale * total(
+        solution.residual_error * (weight_energy + solution.weight_error)
+        + residual_energy * solution.weight_error
+    )
+    # Sizes that underflow or overflow, here or in the result's dtype, prove nothing.
+    floor = max(arithmetic.tiny * 1e8, result.tiny**2 * m * layout.width)
+    ceiling = min(arithmetic.largest, result.largest * result.largest)
+    weight_ok = weight_error + floor <= result.tolerance**2 * weight_size
+    grad_ok = grad_error + floor <= result.tolerance**2 * grad_size
+
+    if allow_zero:
+        feature_size = total(solution.feature_energy)
+        stiffness = feature_size / min(m, layout.width) + problem.penalty + arithmetic.tiny
+        target_size = total(solution.target_energy)
+        weight_scale = (target_size / stiffness) * (feature_size / stiffness) + weight_size
+        grad_scale = row_scale * target_size * weight_scale
+        small = max(ABOUT_ZERO, 16 * arithmetic.eps) ** 2
+        rounding = (ROUNDINGS * min(arithmetic.eps, result.eps)) ** 2
+
+        def about_zero(size: Array, error: Array, scale: Array) -> Array:
+            return (size <= small * scale) & (error + floor <= rounding * scale) & (scale < ceiling)
+
+        def vanishes(x: Array) -> Array:
+            return xp.all(x == 0, axis=(-2, -1), keepdims=True)
+
+        # Constant features or targets leave no scale to compare with, and nothing to round.
+        no_features, no_targets = vanishes(problem.a), vanishes(problem.b)
+        no_head = vanishes(solution.weight) & (no_features | no_targets)
+        weight_ok = weight_ok | no_head | about_zero(weight_size, weight_error, weight_scale)
+        grad_ok = grad_ok | no_head | about_zero(grad_size, grad_error, grad_scale)
+        grad_ok = grad_ok | (no_features & no_targets)
+
+    reliable = weight_ok & grad_ok & (weight_size + grad_size < ceiling) & solution.trusted
+    if not isinstance(problem.penalty, float) or problem.penalty < arithmetic.tiny:
+        # Without a penalty, only a rank that is plainly full may go undecided.
+        plainly_full = solution.inverse_gap * (4 * AMBIGUITY * rank_cutoff(problem)) ** 2 < 1
+        reliable = reliable & (plainly_full | (problem.penalty >= arithmetic.tiny))
+    return reliable & problem.rows.valid
