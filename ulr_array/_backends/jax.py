@@ -43,6 +43,10 @@ class JaxBackend(Backend):
     def float64_remedy(self) -> str:
         return "turn on float64 with jax.config.update('jax_enable_x64', True)"
 
+    @property
+    def compiles(self) -> bool:
+        return True
+
     def is_readable(self, *arrays: Array) -> bool:
         # Inside jit even a concrete array gives traced results.
         return not _has_tracer(*arrays, jax.lax.iota(jnp.int32, 1))

@@ -1,54 +1,46 @@
 """NumPy, with SciPy's LAPACK for the factorisations that NumPy lacks or widens to float64."""
 
 import functools
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import itertools
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import array_api_compat.numpy
 import numpy as np
 from scipy.linalg import lapack
-from threadpoolctl import ThreadpoolController
 
-from ulr_array._backends.standard import Array, Backend
+from ulr_array._backends.blas_threads import EVERY_POOL, SCIPY_POOL
+from ulr_array._backends.standard import Array, Backend, Result
 
 _POTRF = {"f": lapack.spotrf, "d": lapack.dpotrf}
 _POTRS = {"f": lapack.spotrs, "d": lapack.dpotrs}
 
 # Above this many operations a factorisation gains more from threads than their spinning costs.
 _WORTH_THREADS = 4e9
-_thread_limit = threading.Lock()
+_FEW_ENTRIES = 1 << 16  # strided dot products are quick while they stay in the cache
+_LONG_ROW = 8192  # the length of NumPy's buffers
 
 
-@functools.cache
-def _scipy_pools() -> list[Any]:
-    pools = ThreadpoolController().select(internal_api="openblas").lib_controllers
-    # A lone pool is shared with NumPy, so nothing competes with it.
-    return [pool for pool in pools if len(pools) > 1 and "numpy" not in pool.filepath]
+def _lapack_threads(operations: float) -> AbstractContextManager[None]:
+    return nullcontext() if operations > _WORTH_THREADS else SCIPY_POOL
 
 
-@contextmanager
-def _lapack_threads(operations: float) -> Iterator[None]:
-    """Keep SciPy's OpenBLAS on one thread for small work.
+def _tiled(x: Array, row: Array) -> tuple[Array, Array] | None:
+    """Views with rows so long that NumPy broadcasts at full speed, which is 2 to 4 times more."""
+    if x.size < _LONG_ROW or x.ndim != 2 or len(row) != 1 or not x.flags.c_contiguous:
+        return None
+    copies = math.gcd(len(x), 1 << (_LONG_ROW // x.shape[1]).bit_length())
+    return x.reshape(len(x) // copies, -1), row.repeat(copies, axis=0).reshape(-1)
 
-    The NumPy and SciPy wheels each bring an OpenBLAS whose idle threads spin. Once both pools
-    are awake they fight for the cores, and every call is ten times slower.
-    """
-    # If another thread holds the lock, the limit is already in force.
-    if operations > _WORTH_THREADS or not _thread_limit.acquire(blocking=False):
-        yield
-        return
-    counts = []
-    try:
-        for pool in _scipy_pools():
-            counts.append((pool, pool.get_num_threads()))
-            pool.set_num_threads(1)
-        yield
-    finally:
-        for pool, count in counts:
-            pool.set_num_threads(count)
-        _thread_limit.release()
+
+def _tasks(x: Array) -> Any:
+    return itertools.product(*map(range, x.shape[:-2]))
+
+
+@functools.lru_cache(maxsize=16)
+def _remembered(make: Callable[..., Array], *key: Any) -> Array:
+    return make(_BACKEND, *key)
 
 
 class NumPyBackend(Backend):
@@ -59,7 +51,24 @@ class NumPyBackend(Backend):
     def has_float64(self) -> bool:
         return True
 
+    def constant(self, make: Callable[..., Array], *key: Any) -> Array:
+        return _remembered(make, *key)
+
+    def subtract(self, x: Array, row: Array) -> Array:
+        tiled = _tiled(x, row)
+        return x - row if tiled is None else (tiled[0] - tiled[1]).reshape(x.shape)
+
+    def subtract_from(self, owned: Array, x: Array) -> Array:
+        view, x = _tiled(owned, x) or (owned, x)
+        view -= x
+        return owned
+
+    def matmul_over(self, owned: Array, x: Array, y: Array) -> Array:
+        return np.matmul(x, y, out=owned if owned.flags.c_contiguous else None)
+
     def column_dots(self, x: Array, y: Array) -> Array:
+        if x.size <= _FEW_ENTRIES:
+            return np.vecdot(x, y, axis=-2, keepdims=True)
         return np.einsum("...ij,...ij->...j", x, y)[..., None, :]
 
     def total(self, x: Array) -> Array:
@@ -82,7 +91,7 @@ class NumPyBackend(Backend):
         succeeded = np.empty((*lower.shape[:-2], 1, 1), dtype=bool)
         potrf = _POTRF[lower.dtype.char]
         with _lapack_threads(lower.shape[-1] ** 3 / 3):
-            for task in np.ndindex(lower.shape[:-2]):
+            for task in _tasks(lower):
                 succeeded[task] = potrf(lower[task].T, clean=False, overwrite_a=True)[1] == 0
         return lower, succeeded
 
@@ -90,12 +99,22 @@ class NumPyBackend(Backend):
         solution = np.empty(rhs.shape, rhs.dtype)
         potrs = _POTRS[lower.dtype.char]
         with _lapack_threads(2 * lower.shape[-1] ** 2 * rhs.shape[-1]):
-            for task in np.ndindex(lower.shape[:-2]):
+            for task in _tasks(lower):
                 solution[task] = potrs(lower[task].T, rhs[task])[0]
         return solution
 
 
-_BACKEND = NumPyBackend("numpy", array_api_compat.numpy, "cpu")
+class SerialNumPyBackend(NumPyBackend):
+    """For use beside another library's threads."""
+
+    def run(self, function: Callable[..., Result], plan: Any, *arrays: Any) -> Result:
+        with EVERY_POOL:
+            return super().run(function, plan, *arrays)
+
+
+# NumPy follows the standard by itself, and array-api-compat's wrappers cost time on small arrays.
+_BACKEND = NumPyBackend("numpy", np, "cpu")
+SERIAL = SerialNumPyBackend("numpy", np, "cpu")
 
 
 def for_array(x: Array) -> Backend:

@@ -65,6 +65,11 @@ class Backend:
         """True if reading a value, or a factorisation that iterates, stalls a device."""
         return False
 
+    @property
+    def compiles(self) -> bool:
+        """True if `run` traces its function, which then cannot read values."""
+        return False
+
     def is_readable(self, *arrays: Array) -> bool:
         """False under a tracer or graph capture, where values cannot be read on the host."""
         return True
@@ -85,10 +90,22 @@ class Backend:
         with self.full_precision():
             return function(self, plan, *arrays)
 
+    def stand_in(self, operations: float, *arrays: Array) -> "Backend | None":
+        """A backend that is faster for this much work on `to_numpy` of these readable arrays."""
+        return None
+
+    def constant(self, make: Callable[..., Array], *key: Any) -> Array:
+        """`make(self, *key)`, which the backend may remember. The caller must not change it."""
+        return make(self, *key)
+
     # Arithmetic.
 
     def cast(self, x: Array, dtype: DType) -> Array:
         return x if x.dtype == dtype else self.xp.astype(x, dtype)
+
+    def subtract(self, x: Array, row: Array) -> Array:
+        """`x - row`, where the row may be far shorter than `x` is tall."""
+        return x - row
 
     def subtract_from(self, owned: Array, x: Array) -> Array:
         """`owned - x`, reusing the memory of `owned`, which the caller gives up."""
@@ -98,6 +115,10 @@ class Backend:
     def matmul(self, tall: Array, thin: Array) -> Array:
         """A product whose right factor may have few columns."""
         return tall @ thin
+
+    def matmul_over(self, owned: Array, x: Array, y: Array) -> Array:
+        """`x @ y`, reusing the memory of `owned`, which has its shape and is given up."""
+        return x @ y
 
     def column_dots(self, x: Array, y: Array) -> Array:
         """The dot product of each pair of columns, shaped (..., 1, columns)."""

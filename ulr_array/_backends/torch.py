@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from ulr_array._backends.numpy import SERIAL
 from ulr_array._backends.standard import Array, Backend, DType
 
-# Measured on x86 with MKL; see docs/benchmarks.md.
+# Measured on x86 with MKL.
+_SMALL_PROBLEM = 5e7
 _THIN_COLUMNS = 32
 _GRAM_BLOCK = 128
 _GRAM_MOST_BLOCKS = 6
@@ -36,7 +38,9 @@ class TorchBackend(Backend):
     def asarray(self, x: Any, dtype: DType = None) -> Array:
         if not isinstance(x, torch.Tensor):
             # torch refuses negative strides and warns of read-only memory.
-            x = torch.from_numpy(np.require(x, requirements=("C", "W")))
+            x = np.asarray(x)
+            shareable = x.flags.writeable and min(x.strides, default=0) >= 0
+            x = torch.from_numpy(x if shareable else x.copy())
         return x.to(device=self.device, dtype=dtype)
 
     def to_numpy(self, x: Array) -> np.ndarray[Any, Any]:
@@ -89,6 +93,12 @@ class TorchBackend(Backend):
             scope.enter_context(_ieee_products(products))
         return scope
 
+    def stand_in(self, operations: float, *arrays: Array) -> Backend | None:
+        # Small problems are bound by the cost of each call, and NumPy's is under half of torch's.
+        if operations > _SMALL_PROBLEM or self.on_accelerator or self.is_tracked(*arrays):
+            return None
+        return SERIAL if all(type(x) is torch.Tensor for x in arrays) else None
+
     def cast(self, x: Array, dtype: DType) -> Array:
         return x if x.dtype == dtype else x.to(dtype)
 
@@ -100,6 +110,11 @@ class TorchBackend(Backend):
         if thin.shape[-1] <= _THIN_COLUMNS and not self.on_accelerator:
             return (thin.mT @ tall.mT).mT
         return tall @ thin
+
+    def matmul_over(self, owned: Array, x: Array, y: Array) -> Array:
+        if self.is_tracked(owned, x, y) or not owned.is_contiguous():
+            return x @ y
+        return torch.matmul(x, y, out=owned)
 
     def column_dots(self, x: Array, y: Array) -> Array:
         return (x * y).sum(-2, keepdim=True)

@@ -160,3 +160,14 @@ def pool(
     features, targets = shaped(features, m, d), shaped(targets, m, 1 if has_labels else k)
     batch = Batch(features, targets, sample_weight, ridge, prox, previous_weight, previous_bias)
     return backend, layout, batch
+
+
+def hand_over(
+    source: Backend, host: Backend, layout: Layout, batch: Batch
+) -> tuple[Backend, Layout, Batch]:
+    """The same batch for the source's `stand_in`, sharing its memory."""
+    moved: list[Any] = [
+        x if x is None or isinstance(x, float) else source.to_numpy(x) for x in batch
+    ]
+    dtype = host.xp.float32 if layout.dtype == source.xp.float32 else host.xp.float64
+    return host, layout._replace(dtype=dtype), Batch(*moved)

@@ -26,7 +26,7 @@ def is_float(backend: Backend, x: Array) -> bool:
 
 
 def is_integer(backend: Backend, x: Array) -> bool:
-    return bool(backend.xp.isdtype(x.dtype, "integral"))
+    return bool(x.dtype != backend.xp.float32 and backend.xp.isdtype(x.dtype, "integral"))
 
 
 def float_dtype(backend: Backend, name: str, x: Array) -> DType:

@@ -1,8 +1,10 @@
 """`reduced_objective`: check the arguments, choose the routes, shape the results."""
 
+import math
+
 from ulr_array._backends import Array, Backend, DType
 from ulr_array._maths import attempts
-from ulr_array._maths.batch import Layout, check_choice, check_flag, pool
+from ulr_array._maths.batch import Layout, check_choice, check_flag, hand_over, pool
 from ulr_array._maths.dtypes import is_float
 from ulr_array._maths.head import Head, Reduced
 from ulr_array._maths.squared import routes as squared_routes
@@ -71,9 +73,14 @@ def reduced_objective(
         prox=prox,
         task_axes=task_axes,
     )
-    dtypes = attempts.arithmetics(backend, layout, precision)
     arrays = batch.arrays()
     checked = check and backend.is_readable(*arrays)
+    caller, results = backend, layout
+    m, d, k = layout.rows, layout.width, layout.outputs
+    operations = math.prod(layout.tasks) * m * d * (min(m, d) + 4 * k)
+    if checked and (stand_in := backend.stand_in(operations, *arrays)):
+        backend, layout, batch = hand_over(caller, stand_in, layout, batch)
+    dtypes = attempts.arithmetics(backend, layout, precision)
     unpenalised = all(_is_zero(x, checked) for x in (batch.ridge, batch.prox))
     routes = squared_routes.plan_routes(
         backend,
@@ -90,7 +97,9 @@ def reduced_objective(
         )
     else:
         result = backend.run(squared.attempt, routes[0], batch)
-    return _shape_like(backend, layout, features, result)
+    if backend is not caller:
+        result = attempts.Attempt(*map(caller.asarray, result))
+    return _shape_like(caller, results, features, result)
 
 
 def _is_zero(strength: Array | float, readable: bool) -> bool:

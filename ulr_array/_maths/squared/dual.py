@@ -13,9 +13,17 @@ head by ‖Aᵀδ‖² ≤ δᵀρ.
 
 from ulr_array._backends import Array
 from ulr_array._maths.dtypes import limits
-from ulr_array._maths.squared.factors import Factor, by_cholesky, by_qr, measure_gains, probes
+from ulr_array._maths.squared.factors import Factor, by_cholesky, by_qr, solve_with_probes
 from ulr_array._maths.squared.problem import Problem
-from ulr_array._maths.squared.solution import STEP_MARGIN, UNEVENNESS, Solution, residual_rounding
+from ulr_array._maths.squared.solution import (
+    FACTOR_ROUNDINGS,
+    STEP_MARGIN,
+    UNEVENNESS,
+    Solution,
+    plainly_accurate,
+    residual_level,
+    term_energy,
+)
 from ulr_array._maths.squared.split_product import transposed_product
 
 
@@ -42,51 +50,61 @@ def _factor(problem: Problem, orthogonal: bool) -> tuple[Factor, Array]:
     return by_cholesky(backend, gram, energy, diagonal), sizes
 
 
-def solve_dual(problem: Problem, orthogonal: bool, refinements: int) -> Solution:
+def solve_dual(problem: Problem, orthogonal: bool, refinements: int, may_skip: bool) -> Solution:
     backend, a, b, penalty = problem.backend, problem.a, problem.b, problem.penalty
-    xp, m, k = backend.xp, problem.layout.rows, problem.layout.outputs
+    dots, m, precision = backend.column_dots, problem.layout.rows, limits(backend, a.dtype)
     factor, sizes = _factor(problem, orthogonal)
-
     transposed, product_rounding = transposed_product(problem, split=orthogonal)
+
+    def step_at(dual: Array, weight: Array) -> tuple[Array, Array]:
+        defect = problem.recentre(b - backend.matmul(a, weight) - penalty * dual)[0]
+        return problem.recentre(factor.solve(defect))[0], defect
+
     start, rhs = None, b
     if problem.pull is not None:
-        start = problem.pull / (penalty + limits(backend, a.dtype).tiny)  # P is 0 if α is
+        start = problem.pull / (penalty + precision.tiny)  # P is 0 if α is
         rhs = b - backend.matmul(a, start)
-    solved = factor.solve(xp.concat([rhs, probes(backend, xp.sqrt(sizes))], axis=-1))
-    dual = problem.recentre(solved[..., :k] + 0)[0]
+    dual, gains = solve_with_probes(backend, factor, rhs, sizes, penalty)
+    dual = problem.recentre(dual)[0]
     weight = transposed(dual) if start is None else transposed(dual) + start
-    for remaining in range(refinements, -1, -1):
-        defect, mean = problem.recentre(b - backend.matmul(a, weight) - penalty * dual)
-        step = problem.recentre(factor.solve(defect))[0]
-        if remaining:
-            dual, weight = dual + step, weight + transposed(step)
+    for _ in range(refinements):
+        step = step_at(dual, weight)[0]
+        dual, weight = dual + step, weight + transposed(step)
 
-    gains = measure_gains(backend, factor, solved[..., k:], sizes + penalty)
-    feature_energy = backend.column_dots(a, a).mT
-    target_energy = backend.column_dots(b, b)
-    data_noise = residual_rounding(problem, feature_energy, target_energy, weight)
-    eps = limits(backend, a.dtype).eps
-    product_noise = (eps * product_rounding / 2) ** 2 * backend.column_dots(dual, dual)
-    weight_error = (
-        STEP_MARGIN * xp.abs(backend.column_dots(step, defect))
-        + backend.total(feature_energy) * product_noise
-        + (gains.data * min(1.0, UNEVENNESS / m)) * data_noise
-    )
+    weight_energy, dual_energy, target_energy = (dots(x, x) for x in (weight, dual, b))
+    feature_energy = dots(a, a).mT
+    terms = term_energy(problem, feature_energy, target_energy, weight)
+    product_noise = (precision.eps * product_rounding / 2) ** 2 * dual_energy
+    data_noise = residual_level(problem) * terms
+    weight_floor = backend.total(feature_energy) * product_noise
     if start is not None:
-        weight_error = weight_error + (4 * eps) ** 2 * backend.column_dots(start, start)
-    dual_error = (
-        STEP_MARGIN * backend.column_dots(step, step)
-        + gains.condition * product_noise
-        + (min(m, UNEVENNESS) * gains.noise / backend.total(sizes)) * data_noise
-    )
+        weight_floor = weight_floor + (4 * precision.eps) ** 2 * dots(start, start)
+    weight_floor = weight_floor + (gains.data * min(1.0, UNEVENNESS / m)) * data_noise
+    spread = min(m, UNEVENNESS) / backend.total(sizes)
+    dual_floor = gains.condition * product_noise + (spread * gains.noise) * data_noise
+
+    # The bound without a measurement leaves out the rounding of AW₀.
+    may_skip = may_skip and start is None
+    if may_skip:
+        noise = (FACTOR_ROUNDINGS * precision.eps) ** 2 * (sizes.mT @ (dual * dual))
+        weight_error = weight_floor + gains.condition * noise
+        dual_error = dual_floor + gains.noise * noise
+    if not may_skip or not plainly_accurate(
+        problem, (weight_error, weight_energy), (dual_error, dual_energy)
+    ):
+        step, defect = step_at(dual, weight)
+        weight_error = weight_floor + STEP_MARGIN * abs(dots(step, defect))
+        dual_error = dual_floor + STEP_MARGIN * dots(step, step)
     return Solution(
-        weight,
-        -penalty * dual,
-        None if mean is None else -mean,
-        weight_error,
-        penalty * (penalty * dual_error),
-        target_energy,
-        feature_energy,
-        gains.data * xp.max(feature_energy, axis=-2, keepdims=True),
-        gains.trusted,
+        weight=weight,
+        residual=-penalty * dual,
+        residual_mean=None,
+        weight_error=weight_error,
+        residual_error=penalty * (penalty * dual_error),
+        weight_energy=weight_energy,
+        residual_energy=penalty * (penalty * dual_energy),
+        target_energy=target_energy,
+        feature_energy=feature_energy,
+        inverse_gap=gains.data * backend.xp.max(feature_energy, axis=-2, keepdims=True),
+        trusted=gains.trusted,
     )

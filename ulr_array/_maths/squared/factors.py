@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ulr_array._backends import Array, Backend
+from ulr_array._backends import Array, Backend, DType
 from ulr_array._maths.dtypes import limits
 
 PROBES = 4
@@ -36,23 +36,37 @@ def by_qr(backend: Backend, x: Array, energy: Array, diagonal: Array | float) ->
     identity = xp.eye(x.shape[-1], dtype=x.dtype, device=backend.device)
     diagonal = diagonal + xp.zeros_like(energy)
     # The inner `where` keeps the derivative of the root finite at zero.
-    roots = xp.where(diagonal == 0, diagonal, xp.sqrt(xp.where(diagonal == 0, energy + 1, diagonal)))
+    roots = xp.where(
+        diagonal == 0, diagonal, xp.sqrt(xp.where(diagonal == 0, energy + 1, diagonal))
+    )
     upper = xp.linalg.qr(xp.concat([x, roots * identity], axis=-2))[1]
     lower, succeeded = backend.invertible(upper.mT)
     return Factor(lambda rhs: backend.cholesky_solve(lower, rhs), energy, succeeded, False)
 
 
-def probes(backend: Backend, sizes: Array) -> Array:
-    """D·P for a column D, where the rows of P look random and have a mean squared norm of 1.
+def _chirp(backend: Backend, n: int, dtype: DType) -> Array:
+    # It needs no generator, so it is the same on every backend and safe in a captured graph.
+    xp = backend.xp
+    time = xp.arange(7, n * PROBES + 7, dtype=dtype, device=backend.device)
+    return xp.reshape(xp.sin(time * xp.sqrt(time * 11)), (n, PROBES)) * (2 / PROBES) ** 0.5
 
-    A chirp needs no generator, so it is the same on every backend and safe in a captured graph.
+
+def solve_with_probes(
+    backend: Backend, factor: Factor, rhs: Array, energy: Array, penalty: Array | float
+) -> tuple[Array, Gains]:
+    """H⁻¹·rhs, and the gains for noise whose squared size in each equation is `energy`.
+
+    The gains come from a few more right-hand sides, D·P, where the rows of P look random and
+    have a mean squared norm of 1.
     """
-    xp, n = backend.xp, sizes.shape[-2]
-    time = xp.arange(7, n * PROBES + 7, dtype=sizes.dtype, device=backend.device)
-    return xp.reshape(xp.sin(time * xp.sqrt(time * 11)), (n, PROBES)) * (sizes * (2 / PROBES) ** 0.5)
+    xp, k = backend.xp, rhs.shape[-1]
+    probes = xp.sqrt(energy) * backend.constant(_chirp, rhs.shape[-2], rhs.dtype)
+    solved = factor.solve(xp.concat([rhs, probes], axis=-1))
+    probed = backend.detach(solved[..., k:])
+    return solved[..., :k], _measure_gains(backend, factor, probed, energy + penalty)
 
 
-def measure_gains(backend: Backend, factor: Factor, probed: Array, diagonal: Array) -> Gains:
+def _measure_gains(backend: Backend, factor: Factor, probed: Array, diagonal: Array) -> Gains:
     """Read the gains from `probed` = H⁻¹DP and the diagonal of H.
 
     The norm g_j of row j of `probed` estimates that of H⁻¹D. With h_j² the diagonal of H,

@@ -58,7 +58,6 @@ def solve_minimum_norm(problem: Problem, refinements: int) -> Solution:
     # singular value σ of A itself, and 1/σ² is at most the sum of ‖D⁻¹V/S‖² over those kept.
     inverse = xp.where(kept, vary * right.mT / (norms * singular), xp.zeros_like(singular))
     tilt = (4 * eps) ** 2 * backend.total(energy) * backend.squared_norm(inverse) * mixes_columns
-    weight_energy = backend.column_dots(solution.weight, solution.weight)
     # With as many directions as free rows, the fit is exact.
     free_rows = xp.full_like(rank, layout.rows - layout.intercept)
     if problem.root is not None:
@@ -66,8 +65,9 @@ def solve_minimum_norm(problem: Problem, refinements: int) -> Solution:
     inexact = backend.cast(rank < free_rows, a.dtype)
     return solution._replace(
         residual=solution.residual * inexact,
+        residual_energy=solution.residual_energy * inexact,
         residual_error=solution.residual_error * inexact,
-        weight_error=solution.weight_error + tilt * weight_energy,
+        weight_error=solution.weight_error + tilt * solution.weight_energy,
         inverse_gap=xp.zeros_like(rank),
         trusted=solution.trusted & ~(unclear | underflowed)[..., None],
     )

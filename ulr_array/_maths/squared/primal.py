@@ -5,10 +5,19 @@ With an inexact factor of H that is one step of refinement, δ. It moves the res
 ‖Aδ‖² ≤ δᵀHδ = δᵀg.
 """
 
+from ulr_array._backends import Array
 from ulr_array._maths.dtypes import limits
-from ulr_array._maths.squared.factors import Factor, by_cholesky, by_qr, measure_gains, probes
+from ulr_array._maths.squared.factors import Factor, by_cholesky, by_qr, solve_with_probes
 from ulr_array._maths.squared.problem import Problem
-from ulr_array._maths.squared.solution import STEP_MARGIN, UNEVENNESS, Solution, residual_rounding
+from ulr_array._maths.squared.solution import (
+    FACTOR_ROUNDINGS,
+    STEP_MARGIN,
+    UNEVENNESS,
+    Solution,
+    plainly_accurate,
+    residual_level,
+    term_energy,
+)
 from ulr_array._maths.squared.split_product import transposed_product
 
 
@@ -20,46 +29,57 @@ def factor_primal(problem: Problem, orthogonal: bool) -> Factor:
     return by_cholesky(backend, gram, backend.detach(backend.diagonal(gram)), problem.penalty)
 
 
-def solve_primal(problem: Problem, factor: Factor, refinements: int) -> Solution:
+def solve_primal(
+    problem: Problem, factor: Factor, refinements: int, may_skip: bool = False
+) -> Solution:
     backend, a, b, pull = problem.backend, problem.a, problem.b, problem.pull
-    xp, m, k = backend.xp, problem.layout.rows, problem.layout.outputs
-
+    dots, eps = backend.column_dots, limits(backend, a.dtype).eps
     transposed, product_rounding = transposed_product(problem, split=not factor.squares_condition)
-    rhs = transposed(b) if pull is None else transposed(b) + pull
-    sizes = xp.sqrt(factor.energy)
-    solved = factor.solve(xp.concat([rhs, probes(backend, sizes)], axis=-1))
-    weight = solved[..., :k]
-    for remaining in range(refinements, -1, -1):
-        residual, mean = problem.recentre(backend.subtract_from(backend.matmul(a, weight), b))
-        slope = transposed(residual) + problem.penalty * weight
-        slope = slope if pull is None else slope - pull
-        step = factor.solve(slope)
-        if remaining:
-            weight = weight - step
 
-    gains = measure_gains(backend, factor, solved[..., k:], factor.energy + problem.penalty)
-    target_energy = backend.column_dots(b, b)
-    data_noise = residual_rounding(problem, factor.energy, target_energy, weight)
-    level = limits(backend, a.dtype).eps * product_rounding / 2
-    slope_noise = level**2 * backend.column_dots(residual, residual)
-    weight_error = (
-        STEP_MARGIN * backend.column_dots(step, step)
-        + gains.noise * slope_noise
-        + (gains.data * min(1.0, UNEVENNESS / m)) * data_noise
-    )
-    residual_error = (
-        STEP_MARGIN * xp.abs(backend.column_dots(step, slope))
-        + gains.condition * slope_noise
-        + data_noise
-    )
+    def residual_at(weight: Array) -> tuple[Array, Array | None]:
+        return problem.recentre(backend.subtract_from(backend.matmul(a, weight), b))
+
+    def slope_at(weight: Array, residual: Array) -> Array:
+        slope = transposed(residual) + problem.penalty * weight
+        return slope if pull is None else slope - pull
+
+    rhs = transposed(b) if pull is None else transposed(b) + pull
+    weight, gains = solve_with_probes(backend, factor, rhs, factor.energy, problem.penalty)
+    residual, mean = residual_at(weight)
+    for _ in range(refinements):
+        weight = weight - factor.solve(slope_at(weight, residual))
+        residual, mean = residual_at(weight)
+
+    weight_energy, residual_energy, target_energy = (dots(x, x) for x in (weight, residual, b))
+    terms = term_energy(problem, factor.energy, target_energy, weight)
+    if may_skip:
+        noise = ((FACTOR_ROUNDINGS * eps) ** 2 + residual_level(problem)) * terms
+        weight_error, residual_error = gains.noise * noise, (gains.condition + 1) * noise
+    if not may_skip or not plainly_accurate(
+        problem, (weight_error, weight_energy), (residual_error, residual_energy)
+    ):
+        slope = slope_at(weight, residual)
+        step = factor.solve(slope)
+        data_noise = residual_level(problem) * terms
+        slope_noise = (eps * product_rounding / 2) ** 2 * residual_energy
+        weight_error = (
+            STEP_MARGIN * dots(step, step)
+            + gains.noise * slope_noise
+            + (gains.data * min(1.0, UNEVENNESS / problem.layout.rows)) * data_noise
+        )
+        residual_error = (
+            STEP_MARGIN * abs(dots(step, slope)) + gains.condition * slope_noise + data_noise
+        )
     return Solution(
-        weight,
-        residual,
-        mean,
-        weight_error,
-        residual_error,
-        target_energy,
-        factor.energy,
-        gains.condition,
-        gains.trusted,
+        weight=weight,
+        residual=residual,
+        residual_mean=mean,
+        weight_error=weight_error,
+        residual_error=residual_error,
+        weight_energy=weight_energy,
+        residual_energy=residual_energy,
+        target_energy=target_energy,
+        feature_energy=factor.energy,
+        inverse_gap=gains.condition,
+        trusted=gains.trusted,
     )

@@ -20,7 +20,9 @@ class Centred(NamedTuple):
     """A matrix X as `s ∘ ((X − pivot) − offset)`.
 
     The pivot is one of X's own rows. Taking it away first is exact for constant columns and
-    nearly so under a large common shift, which a rounded mean would not be.
+    nearly so under a large common shift, which a rounded mean would not be. A hurried route saves
+    that pass over the features. The offset counts in the error estimate, so when it is large
+    the route fails and the next one takes over.
     """
 
     values: Array
@@ -65,10 +67,16 @@ class Problem:
         return energy + self.layout.rows * centred.offset * centred.offset
 
 
-def centre(backend: Backend, layout: Layout, batch: Batch, rows: Rows, dtype: DType) -> Problem:
+def _uniform(backend: Backend, m: int, dtype: DType) -> Array:
+    return backend.xp.full((1, m), 1 / m, dtype=dtype, device=backend.device)
+
+
+def centre(
+    backend: Backend, layout: Layout, batch: Batch, rows: Rows, dtype: DType, hurried: bool
+) -> Problem:
     xp, m = backend.xp, layout.rows
-    uniform = xp.full((1, m), 1 / m, dtype=dtype, device=backend.device)
     if rows.weights is None:
+        uniform = backend.constant(_uniform, m, dtype)
         root, heaviest, shares, averager = None, None, uniform, uniform
     else:
         # The inner `where` keeps the derivative of the root finite at zero.
@@ -77,14 +85,17 @@ def centre(backend: Backend, layout: Layout, batch: Batch, rows: Rows, dtype: DT
         heaviest = xp.argmax(rows.weights, axis=-2, keepdims=True)
         shares, averager = rows.weights.mT / m, root.mT / m
 
-    def centred(x: Array) -> Centred:
+    def centred(x: Array, pivoted: bool) -> Centred:
         pivot = offset = None
-        if layout.intercept:
+        if layout.intercept and not pivoted and x.dtype == dtype:
+            offset = shares @ x
+            x = backend.subtract(x, offset)
+        elif layout.intercept:
             pivot = x[..., :1, :]
             if heaviest is not None:
                 pivot = xp.take_along_axis(x, xp.broadcast_to(heaviest, pivot.shape), axis=-2)
             pivot = backend.detach(pivot)  # no result depends on it
-            x = backend.cast(x - pivot, dtype)
+            x = backend.cast(backend.subtract(x, pivot), dtype)
             offset = shares @ x
             x = backend.subtract_from(x, offset)
         x = backend.cast(x, dtype)
@@ -94,5 +105,5 @@ def centre(backend: Backend, layout: Layout, batch: Batch, rows: Rows, dtype: DT
     if batch.previous_weight is not None:
         pull = (m * rows.prox) * backend.cast(batch.previous_weight, dtype)
     penalty = m * (rows.ridge + rows.prox)
-    features, targets = centred(rows.features), centred(rows.targets)
+    features, targets = centred(rows.features, not hurried), centred(rows.targets, True)
     return Problem(backend, layout, rows, features, targets, root, averager, penalty, pull)

@@ -23,17 +23,26 @@ def plan_routes(
     by_shape = "dual" if layout.rows - layout.intercept <= layout.width else "primal"
     system = solver if solver in ("primal", "dual") else by_shape
     last_system = "minimum_norm" if unpenalised else by_shape
-    last = Route(layout, dtypes[-1], last_system, True, _ORTHOGONAL_REFINEMENTS, True, tracked)
+    last = Route(
+        layout, dtypes[-1], last_system, True, _ORTHOGONAL_REFINEMENTS, False, True, tracked
+    )
     # Deciding a rank takes an SVD, which would stall an accelerator.
     needs_rank = unpenalised and solver == "auto" and not backend.on_accelerator
     if solver == "orthogonal" or (needs_rank and not checked):
         return [last]
 
-    routes = []
-    for dtype in dtypes:
-        hurried = checked and not routes and not unpenalised
+    def careful(dtype: DType) -> Route:
         widened = dtype != layout.dtype and dtype == backend.xp.float64
-        refinements = 0 if hurried or widened else 1
-        allow_zero = dtype == dtypes[-1]
-        routes.append(Route(layout, dtype, system, False, refinements, allow_zero, tracked))
-    return [*routes, last] if checked else routes[-1:]
+        return Route(
+            layout, dtype, system, False, int(not widened), False, dtype == dtypes[-1], tracked
+        )
+
+    if not checked:
+        return [careful(dtypes[-1])]
+    if unpenalised:
+        return [*map(careful, dtypes), last]
+    return [
+        Route(layout, dtypes[0], system, False, 0, True, False, tracked),
+        careful(dtypes[-1]),
+        last,
+    ]

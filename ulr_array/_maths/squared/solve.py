@@ -24,6 +24,7 @@ class Route(NamedTuple):
     system: str  # "primal", "dual" or "minimum_norm"
     orthogonal: bool  # QR and split products instead of Cholesky
     refinements: int
+    hurried: bool  # take the short cuts that a later route can make up for
     allow_zero: bool  # accept answers that are about zero
     tracked: bool  # a framework may differentiate the results
 
@@ -31,28 +32,32 @@ class Route(NamedTuple):
 def attempt(backend: Backend, route: Route, batch: Batch) -> Attempt:
     layout, dtype, m = route.layout, route.dtype, route.layout.rows
     rows = prepare(backend, layout, batch, dtype)
-    problem = centre(backend, layout, batch, rows, dtype)
+    problem = centre(backend, layout, batch, rows, dtype, route.hurried)
+    may_skip = route.hurried and not backend.compiles
     if route.system == "primal":
         factor = factor_primal(problem, route.orthogonal)
-        solution = solve_primal(problem, factor, route.refinements)
+        solution = solve_primal(problem, factor, route.refinements, may_skip)
     elif route.system == "dual":
-        solution = solve_dual(problem, route.orthogonal, route.refinements)
+        solution = solve_dual(problem, route.orthogonal, route.refinements, may_skip)
     else:
         solution = solve_minimum_norm(problem, route.refinements)
 
-    weight, residual = solution.weight, solution.residual
-    grad = problem.weighted(residual) @ (weight / m).mT
-    weight_energy = backend.column_dots(weight, weight)
-    residual_energy = backend.column_dots(residual, residual)
-    reliable = is_reliable(problem, solution, weight_energy, residual_energy, grad, route.allow_zero)
+    weight = solution.weight
+    factors = problem.weighted(solution.residual), (weight / m).mT
+    # Centring made A a copy. Writing over it halves the memory, unless it is still to be read.
+    reuse = layout.intercept and route.hurried and not route.tracked
+    grad = backend.matmul_over(problem.a, *factors) if reuse else factors[0] @ factors[1]
+    reliable = is_reliable(problem, solution, grad, allow_zero=route.allow_zero)
 
     previous = batch.previous_weight
     previous = None if previous is None else backend.cast(previous, dtype)
-    data_loss = backend.total(residual_energy) / (2 * m)
+    data_loss = backend.total(solution.residual_energy) / (2 * m)
     if route.tracked:
         value = _envelope_value(problem, solution, previous)
     else:
-        value = data_loss + _penalties(problem, weight, backend.total(weight_energy), previous)
+        value = data_loss + _penalties(
+            problem, weight, backend.total(solution.weight_energy), previous
+        )
     return Attempt(value, data_loss, grad, weight, _bias(problem, solution), reliable)
 
 
@@ -83,7 +88,12 @@ def _bias(problem: Problem, solution: Solution) -> Array:
     """mean(Y) − mean(Z)·W, with each mean in its two parts."""
     backend, weight = problem.backend, solution.weight
     z, y = problem.features, problem.targets
-    if solution.residual_mean is None:
+    if not problem.layout.intercept:
         return backend.xp.zeros_like(weight[..., :1, :])
-    at_pivot = backend.cast(y.pivot, weight.dtype) - backend.cast(z.pivot, weight.dtype) @ weight
-    return at_pivot + (y.offset - z.offset @ weight - solution.residual_mean)
+    bias = y.offset - z.offset @ weight
+    if solution.residual_mean is not None:
+        bias = bias - solution.residual_mean
+    at_pivot = backend.cast(y.pivot, weight.dtype)
+    if z.pivot is not None:
+        at_pivot = at_pivot - backend.cast(z.pivot, weight.dtype) @ weight
+    return at_pivot + bias

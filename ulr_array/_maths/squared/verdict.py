@@ -18,18 +18,12 @@ ABOUT_ZERO = 1e-7
 ROUNDINGS = 256
 
 
-def is_reliable(
-    problem: Problem,
-    solution: Solution,
-    weight_energy: Array,
-    residual_energy: Array,
-    grad: Array,
-    allow_zero: bool,
-) -> Array:
+def is_reliable(problem: Problem, solution: Solution, grad: Array, allow_zero: bool) -> Array:
     """The verdict, (1, 1). Any NaN makes it false, since every test is a comparison."""
     backend, layout = problem.backend, problem.layout
     xp, total, m = backend.xp, backend.total, layout.rows
     arithmetic, result = limits(backend, grad.dtype), limits(backend, layout.dtype)
+    weight_energy, residual_energy = solution.weight_energy, solution.residual_energy
     row_scale = 1 / m**2
     if problem.rows.weights is not None:
         row_scale = row_scale * xp.max(problem.rows.weights, axis=-2, keepdims=True)

@@ -1,0 +1,1 @@
+"""Benchmarks and accuracy checks. Run each with `python -m validation.NAME`."""

@@ -1,0 +1,1 @@
+"""The public calls, timed beside what a careful user would write."""

@@ -1,0 +1,51 @@
+"""Print the benchmark's tables in Markdown, and plot the speed-ups."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from validation.benchmark import squared
+from validation.benchmark.timing import FULL, SMOKE, Comparison, machine
+
+SUITES = {"squared": squared.run}
+
+
+def plot(comparisons: list[Comparison], path: Path) -> None:
+    figure = Figure(figsize=(8, 2.6 * len(comparisons)), layout="constrained")
+    panels = figure.subplots(len(comparisons), squeeze=False)[:, 0]
+    for axes, comparison in zip(panels, comparisons, strict=True):
+        speedups, places = comparison.speedups(), np.arange(len(comparison.times))
+        width = 0.8 / len(speedups)
+        for index, (rival, by_shape) in enumerate(speedups.items()):
+            shift = (index - (len(speedups) - 1) / 2) * width
+            bars = axes.bar(places + shift, list(by_shape.values()), width, label=rival)
+            axes.bar_label(bars, fmt="%.1f×", fontsize=8)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set_xticks(places, [str(shape) for shape in comparison.times])
+        axes.set(title=comparison.title, ylabel="speed-up over autodiff")
+        axes.margins(y=0.15)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=80)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m validation.benchmark", description=__doc__)
+    parser.add_argument("--only", choices=SUITES, help="run one suite")
+    parser.add_argument("--smoke", action="store_true", help="tiny shapes, to test the script")
+    parser.add_argument("--plots", type=Path, default=Path("validation/results"), metavar="DIR")
+    arguments = parser.parse_args(argv)
+    print(machine(), end="\n\n")
+    for name in [arguments.only] if arguments.only else SUITES:
+        comparisons = []
+        for result in SUITES[name](SMOKE if arguments.smoke else FULL):
+            if isinstance(result, Comparison):
+                comparisons.append(result)
+            print(result if isinstance(result, str) else result.markdown(), flush=True)
+        plot(comparisons, arguments.plots / f"speed-{name}.png")
+
+
+if __name__ == "__main__":
+    main()
