@@ -2,7 +2,37 @@
 
 from ulr_array._backends import Backend, get_backend
 from ulr_array._maths.attempts import UnreliableWarning
+from ulr_array._maths.fit_head import fit_head
 from ulr_array._maths.head import Head, Reduced
+from ulr_array._maths.losses import Loss
 from ulr_array._maths.objective import reduced_objective
+from ulr_array._training.feature_maps import MLP, FeatureMap, LinearMap
+from ulr_array._training.loop import Training, train
+from ulr_array._training.model import Model
+from ulr_array._training.optimizers import SGD, Adam
+from ulr_array._training.run import Evaluation
+from ulr_array._training.storage import load, save
 
-__all__ = ["Backend", "Head", "Reduced", "UnreliableWarning", "get_backend", "reduced_objective"]
+__version__ = "0.1.0"
+
+__all__ = [
+    "MLP",
+    "SGD",
+    "Adam",
+    "Backend",
+    "Evaluation",
+    "FeatureMap",
+    "Head",
+    "LinearMap",
+    "Loss",
+    "Model",
+    "Reduced",
+    "Training",
+    "UnreliableWarning",
+    "fit_head",
+    "get_backend",
+    "load",
+    "reduced_objective",
+    "save",
+    "train",
+]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ulr_reference.newton import solve_newton
 from ulr_reference.records import Answer, Floats, Head, Reduced, Task
 from ulr_reference.squared import solve_squared
 
@@ -18,24 +19,23 @@ def reduced_objective(
     targets: ArrayLike,
     ridge: float,
     *,
-    loss: str = "squared",
+    loss: Any = "squared",
     classes: int | None = None,
     sample_weight: ArrayLike | None = None,
     intercept: bool = True,
     previous: Any = None,
     prox: float = 0.0,
+    expansion: ArrayLike | None = None,
     task_axes: int = 0,
 ) -> Reduced:
     """The reduced objective in float64, with the arguments of `ulr_array.reduced_objective`.
 
     `previous` is anything with a `weight` and a `bias`.
     """
-    if loss != "squared":
-        raise ValueError(f"loss must be 'squared'; got {loss!r}")
     if not (ridge >= 0 and prox >= 0):
         raise ValueError(f"ridge and prox must be at least 0; got {ridge} and {prox}")
-    if previous is None and prox > 0:
-        raise ValueError("prox needs previous, the last head")
+    if previous is None and (prox > 0 or loss != "squared"):
+        raise ValueError("prox, and any loss but the squared one, need previous, the last head")
     given = np.asarray(features)
     z, leading, d = given.astype(np.float64), given.shape[:-1], given.shape[-1]
     weights = np.ones(leading) if sample_weight is None else np.asarray(sample_weight, np.float64)
@@ -55,9 +55,11 @@ def reduced_objective(
     # The rank cutoff is the library's documented one: it is part of the problem's definition.
     narrow = given.dtype.itemsize <= (4 if given.dtype.kind == "f" else 2)
     cutoff = 16 * (float(np.finfo(np.float32).eps) if narrow else _EPS) * np.sqrt(d)
-    solve = partial(
-        solve_squared, ridge=float(ridge), prox=float(prox), intercept=intercept, cutoff=cutoff
-    )
+    settings: dict[str, Any] = {"ridge": float(ridge), "prox": float(prox), "intercept": intercept}
+    solve: Callable[[Task], Answer] = partial(solve_squared, cutoff=cutoff, **settings)
+    if loss != "squared":
+        solve = partial(solve_newton, loss=loss, **settings)
+    around = None if expansion is None else np.asarray(expansion, np.float64).reshape(y.shape)
 
     value, data_loss, error = np.zeros(tasks), np.zeros(tasks), np.zeros(tasks)
     grad, weight, bias = np.zeros(z.shape), np.zeros((*tasks, d, k)), np.zeros((*tasks, k))
@@ -67,7 +69,13 @@ def reduced_objective(
             raise ValueError("sample_weight is all zero")
         shares = weights[at][live][:, None] / weights[at].max()
         head = Head(last.weight[at], last.bias[at])
-        task = Task(z[at][live], y[at][live], shares / shares.sum(), head)
+        task = Task(
+            z[at][live],
+            y[at][live],
+            shares / shares.sum(),
+            head,
+            None if around is None else around[at][live],
+        )
         for name, x in (("features", task.features), ("targets", task.targets)):
             if not np.all(np.isfinite(x)):
                 raise ValueError(f"{name} holds NaN or infinity")

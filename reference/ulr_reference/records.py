@@ -34,6 +34,7 @@ class Task(NamedTuple):
     targets: Floats  # (m, k)
     shares: Floats  # (m, 1), summing to 1
     previous: Head  # (d, k) and (k,)
+    expansion: Floats | None  # (m, k)
 
 
 class Answer(NamedTuple):

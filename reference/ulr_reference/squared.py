@@ -55,7 +55,7 @@ def _least_squares(matrix: Floats, rhs: Floats, cutoff: float) -> Floats:
 
 
 def solve_squared(task: Task, ridge: float, prox: float, intercept: bool, cutoff: float) -> Answer:
-    z, y, shares, previous = task
+    z, y, shares, previous, _ = task
     d, k = previous.weight.shape
     z_mean, y_mean = np.zeros(d), np.zeros(k)
     if intercept:

@@ -1,12 +1,16 @@
 """Problems for the tests, drawn in NumPy."""
 
 import numpy as np
+from array_api_compat import array_namespace
 from hypothesis import strategies as st
 
 import ulr_reference
 
 TOLERANCE = {"float32": 1e-3, "float64": 1e-6}
 seeds = st.integers(0, 2**32 - 1)
+shapes = st.tuples(st.integers(2, 24), st.integers(1, 12), st.integers(1, 4))
+class_shapes = st.tuples(st.integers(2, 24), st.integers(1, 8), st.integers(2, 4))
+ridges = st.sampled_from([1e-3, 1e-1, 10.0])
 
 
 def base_problem(dtype="float64"):
@@ -91,3 +95,63 @@ def contract_ratio(grad, weight, exact, z, y, options):
         allowed = tolerance * size + (256 * eps * scale if size < 1e-5 * scale else 0)
         worst = max(worst, np.linalg.norm(ours - right) / (allowed + 1e-90))
     return worst
+
+
+class Poisson:
+    """A user's own loss: counts whose logarithm the head predicts."""
+
+    def __init__(self, xp):
+        self.xp = xp
+
+    def value(self, predictions, targets):
+        return self.xp.sum(self.xp.exp(predictions) - targets * predictions, axis=-1)
+
+    def gradient(self, predictions, targets):
+        return self.xp.exp(predictions) - targets
+
+    def hessian_product(self, predictions, targets, directions):
+        return self.xp.exp(predictions) * directions
+
+
+class Squared:
+    """The squared loss as a user would write it, which sends it through the Newton step."""
+
+    def value(self, predictions, targets):
+        return array_namespace(predictions).sum((predictions - targets) ** 2, axis=-1) / 2
+
+    def gradient(self, predictions, targets):
+        return predictions - targets
+
+    def hessian_product(self, predictions, targets, directions):
+        return directions
+
+
+def class_problem(rng, shape, loss="logistic"):
+    """Features, soft targets and a last head."""
+    m, d, k = shape
+    y = rng.dirichlet(np.ones(k) / 2, size=m) if loss == "logistic" else rng.random((m, k))
+    last = random_head(rng, d, k)
+    return rng.normal(size=(m, d)), y, last._replace(weight=last.weight / np.sqrt(d))
+
+
+def hard_class_problem(seed, shape, dtype, loss, weighted, intercept):
+    """As `hard_problem`, with heads from timid to saturated and pulls from none to strong."""
+    rng, (m, d, k) = np.random.default_rng(seed), shape
+    z = _hard_features(rng, m, d) if rng.random() < 0.6 else rng.normal(size=(m, d))
+    z = (z + 10 ** rng.uniform(-1, 3) * (rng.random() < 0.2)) * 10 ** rng.uniform(-2, 2)
+    weight, bias = random_head(rng, d, k)
+    weight = weight * 10 ** rng.uniform(-1, 1.3) / (np.sqrt(np.mean((z @ weight) ** 2)) + 1e-9)
+    scores = z @ weight + bias
+    y = np.eye(k)[np.argmax(scores + rng.choice([0, 1, 100]) * rng.gumbel(size=(m, k)), axis=1)]
+    options = {
+        "loss": loss,
+        "ridge": 2 ** rng.uniform(-30, 0),
+        "prox": 2 ** rng.uniform(-25, 0) * (rng.random() < 0.8),
+        "previous": ulr_reference.Head(weight.astype(dtype), bias.astype(dtype)),
+        "intercept": intercept,
+    }
+    if weighted:
+        options["sample_weight"] = np.r_[1, rng.integers(0, 4, m - 1)].astype(dtype)
+    if rng.random() < 0.3:
+        options["expansion"] = (scores + rng.normal(size=(m, k))).astype(dtype)
+    return z.astype(dtype), y.astype(dtype), options

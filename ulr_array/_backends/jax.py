@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 
-from ulr_array._backends.standard import Array, Backend, DType, Result
+from ulr_array._backends.standard import NO_DERIVATIVE, Array, Backend, DType, Result
 
 
 @functools.cache
@@ -20,6 +20,18 @@ def _compiled(function: Callable[..., Any]) -> Any:
 
 def _has_tracer(*arrays: Array) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in arrays)
+
+
+def _refuse(_: None, cotangent: Array) -> tuple[None, None]:
+    if not isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
+        raise NotImplementedError(NO_DERIVATIVE)
+    return None, None
+
+
+_refused = jax.custom_vjp(lambda x, sources: x)
+_refused.defvjp(lambda x, sources: (x.value, None), _refuse, symbolic_zeros=True)
+_once = jax.custom_vjp(lambda x: x)
+_once.defvjp(lambda x: (x, x), lambda x, cotangent: (_refused(cotangent, (x,)),))
 
 
 class JaxBackend(Backend):
@@ -66,8 +78,31 @@ class JaxBackend(Backend):
         with self.full_precision(), jax.numpy_rank_promotion("allow"):
             return _compiled(function)(_UNPLACED, plan, *arrays)  # type: ignore[no-any-return]
 
+    def iterate(
+        self,
+        step: Callable[[Result], Result],
+        state: Result,
+        unfinished: Callable[[Result], Array],
+        limit: int,
+        may_read: bool,
+    ) -> Result:
+        if may_read and not _has_tracer(unfinished(state)):
+            return super().iterate(step, state, unfinished, limit, may_read)
+        _, state = jax.lax.while_loop(
+            lambda carried: (carried[0] < limit) & jnp.any(unfinished(carried[1])),
+            lambda carried: (carried[0] + 1, step(carried[1])),
+            (0, state),
+        )
+        return state
+
+    def refuse_derivative(self, x: Array, *sources: Array) -> Array:
+        return _refused(x, sources)
+
+    def differentiable_once(self, x: Array) -> Array:
+        return _once(x)
+
     def cholesky(self, owned: Array) -> tuple[Array, Array]:
-        lower = jnp.linalg.cholesky(owned)
+        lower = jnp.linalg.cholesky(owned, symmetrize_input=False)
         return lower, jnp.all(self.diagonal(lower) > 0, axis=-2, keepdims=True)
 
     def cholesky_solve(self, lower: Array, rhs: Array) -> Array:

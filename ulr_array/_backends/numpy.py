@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy.linalg import lapack
@@ -38,9 +38,13 @@ def _tasks(x: Array) -> Any:
     return itertools.product(*map(range, x.shape[:-2]))
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=32)
 def _remembered(make: Callable[..., Array], *key: Any) -> Array:
     return make(_BACKEND, *key)
+
+
+def _ones(backend: Backend, n: int, dtype: Any) -> Array:
+    return np.ones((n, 1), dtype)
 
 
 class NumPyBackend(Backend):
@@ -50,6 +54,18 @@ class NumPyBackend(Backend):
     @property
     def has_float64(self) -> bool:
         return True
+
+    def iterate(
+        self,
+        step: Callable[[Result], Result],
+        state: Result,
+        unfinished: Callable[[Result], Array],
+        limit: int,
+        may_read: bool,
+    ) -> Result:
+        small = cast(Any, state)[0].size <= _FEW_ENTRIES
+        with SCIPY_POOL if small else nullcontext():  # once, instead of in every step
+            return super().iterate(step, state, unfinished, limit, may_read)
 
     def constant(self, make: Callable[..., Array], *key: Any) -> Array:
         return _remembered(make, *key)
@@ -68,8 +84,14 @@ class NumPyBackend(Backend):
 
     def column_dots(self, x: Array, y: Array) -> Array:
         if x.size <= _FEW_ENTRIES:
-            return np.vecdot(x, y, axis=-2, keepdims=True)
+            return np.vecdot(x.mT, y.mT)[..., None, :]
         return np.einsum("...ij,...ij->...j", x, y)[..., None, :]
+
+    def row_sums(self, x: Array) -> Array:
+        return x @ _remembered(_ones, x.shape[-1], x.dtype)  # several times faster than a sum
+
+    def inner(self, x: Array, y: Array) -> Array:
+        return np.vdot(x, y).reshape(1, 1) if x.ndim == y.ndim == 2 else self.total(x * y)
 
     def total(self, x: Array) -> Array:
         return np.add.reduce(x, axis=(-2, -1), keepdims=True)

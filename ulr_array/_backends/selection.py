@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 from types import ModuleType
+from typing import cast
 
 import array_api_compat
 import numpy as np
@@ -81,19 +82,16 @@ def describe(library: str) -> tuple[str, list[str]]:
 
 
 def _backend_of_one(name: str, x: Array) -> Backend:
-    backend: Backend
-    if isinstance(x, np.ndarray | np.generic):
+    if isinstance(x, (np.ndarray, np.generic)):
         if isinstance(x, np.ma.MaskedArray | np.matrix):
             raise TypeError(
                 f"{name} is a {type(x).__name__}; pass a plain array, and leave rows out with a "
                 "sample_weight of zero"
             )
-        backend = _adapter("numpy").for_array(x)
-        return backend
+        return cast(Backend, _adapter("numpy").for_array(x))
     for library, kind in (("torch", "Tensor"), ("jax", "Array"), ("cupy", "ndarray")):
         if library in sys.modules and isinstance(x, getattr(sys.modules[library], kind)):
-            backend = _adapter(library).for_array(x)
-            return backend
+            return cast(Backend, _adapter(library).for_array(x))
     if not array_api_compat.is_array_api_obj(x):
         raise TypeError(
             f"{name} must be a NumPy, CuPy, torch, JAX or other Array API array; "

@@ -18,6 +18,11 @@ DType: TypeAlias = Any
 
 Result = TypeVar("Result")
 
+NO_DERIVATIVE = (
+    "for losses other than 'squared', only the first derivative of `value` is available; "
+    "detach the head, `grad` and `data_loss` before using them in what you differentiate"
+)
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -90,6 +95,33 @@ class Backend:
         with self.full_precision():
             return function(self, plan, *arrays)
 
+    def iterate(
+        self,
+        step: Callable[[Result], Result],
+        state: Result,
+        unfinished: Callable[[Result], Array],
+        limit: int,
+        may_read: bool,
+    ) -> Result:
+        """Apply `step` up to `limit` times, to a tuple of arrays.
+
+        The loop ends once nothing is `unfinished`, if that can be known. So a step must leave
+        finished tasks as they are.
+        """
+        for _ in range(limit):
+            if may_read and not bool(self.xp.any(unfinished(state))):
+                break
+            state = step(state)
+        return state
+
+    def refuse_derivative(self, x: Array, *sources: Array) -> Array:
+        """`x`, made to raise if a framework asks how it depends on `sources`."""
+        return x
+
+    def differentiable_once(self, x: Array) -> Array:
+        """`x`, made to raise if a framework takes a second derivative through it."""
+        return x
+
     def stand_in(self, operations: float, *arrays: Array) -> "Backend | None":
         """A backend that is faster for this much work on `to_numpy` of these readable arrays."""
         return None
@@ -123,6 +155,13 @@ class Backend:
     def column_dots(self, x: Array, y: Array) -> Array:
         """The dot product of each pair of columns, shaped (..., 1, columns)."""
         return self.xp.sum(x * y, axis=-2, keepdims=True)
+
+    def row_sums(self, x: Array) -> Array:
+        return self.xp.sum(x, axis=-1, keepdims=True)
+
+    def inner(self, x: Array, y: Array) -> Array:
+        """The Frobenius inner product of each pair of matrices, shaped (..., 1, 1)."""
+        return self.total(x * y)
 
     def total(self, x: Array) -> Array:
         """The sum over each matrix, shaped (..., 1, 1)."""

@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 from ulr_array._backends.numpy import SERIAL
-from ulr_array._backends.standard import Array, Backend, DType
+from ulr_array._backends.standard import NO_DERIVATIVE, Array, Backend, DType
 
 # Measured on x86 with MKL.
 _SMALL_PROBLEM = 5e7
@@ -32,6 +32,46 @@ def _ieee_products(settings: Any) -> Iterator[None]:
         yield
     finally:
         settings.fp32_precision = before
+
+
+class _Refused(torch.autograd.Function):  # type: ignore[misc]
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Array, source: Array) -> Array:
+        return x.clone()
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Array) -> None:
+        pass
+
+    @staticmethod
+    def backward(context: Any, upstream: Array) -> tuple[Array, None]:
+        if not torch.compiler.is_compiling():
+            raise NotImplementedError(NO_DERIVATIVE)
+        # A compiled graph holds every backward pass, and sends zeros down the unused ones.
+        torch._assert_async((upstream == 0).all(), NO_DERIVATIVE)
+        return upstream, None
+
+
+class _Once(torch.autograd.Function):  # type: ignore[misc]
+    """Unlike torch's `once_differentiable`, this also raises under nested `torch.func.grad`."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Array) -> Array:
+        return x.view_as(x)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Array) -> None:
+        context.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(context: Any, upstream: Array) -> Array:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return upstream
+        return _Refused.apply(upstream, context.saved_tensors[0])
 
 
 class TorchBackend(Backend):
@@ -92,6 +132,12 @@ class TorchBackend(Backend):
         if products.fp32_precision not in ("none", "ieee"):
             scope.enter_context(_ieee_products(products))
         return scope
+
+    def refuse_derivative(self, x: Array, *sources: Array) -> Array:
+        return _Refused.apply(x, sum(source.sum() for source in sources))
+
+    def differentiable_once(self, x: Array) -> Array:
+        return _Once.apply(x)
 
     def stand_in(self, operations: float, *arrays: Array) -> Backend | None:
         # Small problems are bound by the cost of each call, and NumPy's is under half of torch's.

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ulr_array._backends import Array, Backend, DType
-from ulr_array._maths.batch import Batch, Layout, check_choice
-from ulr_array._maths.rows import raise_for_values
+from ulr_array._maths.batch import Layout, check_choice
 
 
 class UnreliableWarning(RuntimeWarning):
@@ -42,22 +41,34 @@ def arithmetics(backend: Backend, layout: Layout, precision: str) -> list[DType]
     return [xp.float32, xp.float64] if layout.dtype == xp.float32 else [xp.float64]
 
 
+def remedy(backend: Backend, dtypes: list[DType], *remedies: str) -> str:
+    """What to try about an unreliable solve, in words."""
+    if not backend.has_float64:
+        remedies = (backend.float64_remedy, *remedies)
+    elif dtypes[-1] == backend.xp.float32:
+        remedies = ("use precision='auto'", *remedies)
+    return ", or ".join([*remedies, "bring features and targets nearer to unit scale"])
+
+
 def first_reliable(
     backend: Backend,
-    attempt: Callable[..., Attempt],
+    attempt: Callable[[Any], Attempt],
     routes: Sequence[Any],
-    batch: Batch,
-    remedy: Callable[[], str],
+    diagnose: Callable[[], None],
+    remedy: str,
 ) -> Attempt:
-    """Give each task the first result that is reliable, or else the last. Reads on the host."""
+    """Give each task the first result that is reliable, or else the last. Reads on the host.
+
+    `diagnose` raises if the values themselves are to blame for a failure.
+    """
     xp = backend.xp
     best: Attempt | None = None
     for route in routes:
-        latest: Attempt = backend.run(attempt, route, batch)
+        latest = attempt(route)
         if bool(xp.all(latest.reliable)):
             return latest
         if best is None:
-            raise_for_values(backend, route.layout, batch)
+            diagnose()
         elif bool(xp.any(best.reliable & ~latest.reliable)):
             kept = best.reliable & ~latest.reliable
             pairs = zip(best, latest, strict=True)
@@ -69,8 +80,8 @@ def first_reliable(
         which = f" for {failed} of the tasks" if routes[0].layout.tasks else ""
         warnings.warn(
             f"the solve could not be shown to meet its error bound{which}, so `reliable` is "
-            f"false: {remedy()}",
+            f"false: {remedy}",
             UnreliableWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return best

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ulr_array._backends import Array, Backend, DType, backend_of
@@ -19,6 +20,11 @@ class Batch(NamedTuple):
     prox: Array | float
     previous_weight: Array | None  # (d, k)
     previous_bias: Array | None  # (1, k)
+    expansion: Array | None  # (m, k)
+
+    def map(self, change: Callable[[Array], Array]) -> "Batch":
+        changed: list[Any] = [x if x is None or isinstance(x, float) else change(x) for x in self]
+        return Batch(*changed)
 
     def arrays(self) -> list[Array]:
         return [x for x in self if x is not None and not isinstance(x, float)]
@@ -113,6 +119,7 @@ def pool(
     intercept: bool = True,
     previous: Head | None = None,
     prox: Array | float = 0.0,
+    expansion: Array | None = None,
     task_axes: int = 0,
 ) -> tuple[Backend, Layout, Batch]:
     """Raise for anything wrong that needs no value to be read, and pool the leading axes."""
@@ -120,9 +127,9 @@ def pool(
     task_axes = check_count("task_axes", task_axes, 0)
     ridge, prox = _strength("ridge", ridge), _strength("prox", prox)
     named = {"features": features, "targets": targets}
-    for name, x in (("sample_weight", sample_weight), ("ridge", ridge), ("prox", prox)):
-        if x is not None and (name == "sample_weight" or not isinstance(x, float)):
-            named[name] = x
+    optional = {"sample_weight": sample_weight, "expansion": expansion}
+    named |= {name: x for name, x in optional.items() if x is not None}
+    named |= {n: x for n, x in (("ridge", ridge), ("prox", prox)) if not isinstance(x, float)}
     if previous is not None:
         if not isinstance(previous, Head):
             raise TypeError(f"previous must be a Head; got {type(previous).__name__}")
@@ -149,8 +156,11 @@ def pool(
         check_shape("sample_weight", sample_weight, leading, "one weight for each row of features")
         sample_weight = shaped(sample_weight, m, 1)
     previous_weight = previous_bias = None
+    outputs, why = (k,) if has_output_axis else (), "to match features and targets"
+    if expansion is not None:
+        check_shape("expansion", expansion, (*leading, *outputs), why)
+        expansion = shaped(expansion, m, k)
     if previous is not None:
-        outputs, why = (k,) if has_output_axis else (), "to match features and targets"
         check_shape("previous.weight", previous.weight, (*tasks, d, *outputs), why)
         check_shape("previous.bias", previous.bias, (*tasks, *outputs), why)
         previous_weight, previous_bias = shaped(previous.weight, d, k), shaped(previous.bias, 1, k)
@@ -158,7 +168,9 @@ def pool(
     has_labels = classes is not None
     layout = Layout(tasks, m, d, k, has_labels, has_output_axis, intercept, dtypes["features"])
     features, targets = shaped(features, m, d), shaped(targets, m, 1 if has_labels else k)
-    batch = Batch(features, targets, sample_weight, ridge, prox, previous_weight, previous_bias)
+    batch = Batch(
+        features, targets, sample_weight, ridge, prox, previous_weight, previous_bias, expansion
+    )
     return backend, layout, batch
 
 
@@ -166,8 +178,5 @@ def hand_over(
     source: Backend, host: Backend, layout: Layout, batch: Batch
 ) -> tuple[Backend, Layout, Batch]:
     """The same batch for the source's `stand_in`, sharing its memory."""
-    moved: list[Any] = [
-        x if x is None or isinstance(x, float) else source.to_numpy(x) for x in batch
-    ]
     dtype = host.xp.float32 if layout.dtype == source.xp.float32 else host.xp.float64
-    return host, layout._replace(dtype=dtype), Batch(*moved)
+    return host, layout._replace(dtype=dtype), batch.map(source.to_numpy)

@@ -7,8 +7,9 @@ from ulr_array._maths import attempts
 from ulr_array._maths.batch import Layout, check_choice, check_flag, hand_over, pool
 from ulr_array._maths.dtypes import is_float
 from ulr_array._maths.head import Head, Reduced
-from ulr_array._maths.squared import routes as squared_routes
-from ulr_array._maths.squared import solve as squared
+from ulr_array._maths.losses import Loss, row_loss
+from ulr_array._maths.newton import routes as newton
+from ulr_array._maths.squared import routes as squared
 
 
 def reduced_objective(
@@ -16,7 +17,7 @@ def reduced_objective(
     targets: Array,
     ridge: Array | float,
     *,
-    loss: str = "squared",
+    loss: str | Loss = "squared",
     classes: int | None = None,
     sample_weight: Array | None = None,
     intercept: bool = True,
@@ -27,6 +28,9 @@ def reduced_objective(
     solver: str = "auto",
     precision: str = "auto",
     check: bool = True,
+    safeguard: bool = False,
+    damping: float | None = None,
+    max_iterations: int | None = None,
 ) -> Reduced:
     """Solve for the best affine head on a batch, and differentiate its loss in the features.
 
@@ -34,22 +38,32 @@ def reduced_objective(
 
         mean_i ‖z_i W + b − y_i‖²/2 + ridge·‖W‖²/2 + prox·‖W − previous.weight‖²/2.
 
+    Any other loss is replaced by its quadratic model around `expansion`, with the coefficients
+    frozen, and `prox` pulls the bias too. That is one Newton step from `previous`.
+
     Args:
         features: (..., d). The leading axes are pooled into rows.
         targets: Floating-point (..., k) or (...), or integer labels (...) with `classes`.
         ridge: At least 0; a number or a 0-d array. scikit-learn's `alpha` over the row count.
-        loss: "squared".
+        loss: "squared", "logistic" (multinomial), "binary", or a `Loss`.
         classes: The number of classes, if the targets are labels. They are coded one-hot.
         sample_weight: (...), normalised by its sum. A row of zero weight may hold anything.
         intercept: Whether to fit the bias. Without it the bias is zero.
-        previous: The last head.
+        previous: The last head. Required for losses other than "squared".
         prox: The strength of the pull toward `previous`.
-        expansion: The predictions to expand the loss around. No effect on the squared loss.
+        expansion: The predictions to expand the loss around; `previous.predict(features)` by
+            default. The squared loss is its own model, wherever it is expanded.
         task_axes: This many first axes are independent problems, each with its own head.
-        solver: The first route: "auto" (by shape), "primal", "dual" or "orthogonal".
+        solver: The first route: "auto" (by shape), "primal", "dual" or "orthogonal" for the
+            squared loss; "auto", "dense" or "cg" for the others.
         precision: The arithmetic of the solve: "auto", "float32" or "float64".
         check: Whether values may be read on the host, to raise for bad ones and to move to a
             more careful route when needed. It is off under a tracer or graph capture.
+        safeguard: Damp the Newton step in proportion to the features' own scale, and shorten it
+            until the batch's true objective does not rise. `value` is then that objective at the
+            new head, and `grad` its gradient with the head held fixed.
+        damping: The safeguard's strength. The default is proportional to features per row.
+        max_iterations: The limit for conjugate gradients.
 
     Returns:
         The value, its gradient, the head, and whether they meet the error bound: 1e-3 for
@@ -60,8 +74,19 @@ def reduced_objective(
             for NaN, infinity, labels out of range, and negative or all-zero weights.
     """
     check_flag("check", check)
-    check_choice("loss", loss, ("squared",))
-    check_choice("solver", solver, squared_routes.SOLVERS)
+    options = newton.Options.of(row_loss(loss), safeguard, damping, max_iterations)
+    closed_form = isinstance(loss, str) and loss == "squared"
+    check_choice("solver", solver, squared.SOLVERS if closed_form else newton.SOLVERS)
+    if closed_form and (safeguard or max_iterations is not None):
+        raise ValueError(
+            "safeguard and max_iterations belong to the Newton step, and loss='squared' is solved "
+            "exactly; leave them out"
+        )
+    if not closed_form and previous is None:
+        raise ValueError(
+            "previous is required for losses other than 'squared': pass the last head, or start "
+            "from fit_head or from zeros"
+        )
     backend, layout, batch = pool(
         features,
         targets,
@@ -71,73 +96,51 @@ def reduced_objective(
         intercept=intercept,
         previous=previous,
         prox=prox,
+        expansion=expansion,
         task_axes=task_axes,
     )
+    options.loss.check_layout(layout)
     arrays = batch.arrays()
     checked = check and backend.is_readable(*arrays)
     caller, results = backend, layout
     m, d, k = layout.rows, layout.width, layout.outputs
     operations = math.prod(layout.tasks) * m * d * (min(m, d) + 4 * k)
-    if checked and (stand_in := backend.stand_in(operations, *arrays)):
+    # A user's own loss expects the user's own arrays.
+    if checked and isinstance(loss, str) and (stand_in := backend.stand_in(operations, *arrays)):
         backend, layout, batch = hand_over(caller, stand_in, layout, batch)
     dtypes = attempts.arithmetics(backend, layout, precision)
-    unpenalised = all(_is_zero(x, checked) for x in (batch.ridge, batch.prox))
-    routes = squared_routes.plan_routes(
-        backend,
-        layout,
-        dtypes,
-        solver,
-        checked=checked,
-        tracked=backend.is_tracked(*arrays),
-        unpenalised=unpenalised,
-    )
-    if checked:
-        result = attempts.first_reliable(
-            backend, squared.attempt, routes, batch, lambda: _remedy(backend, dtypes, unpenalised)
-        )
+    if closed_form:
+        result = squared.solve_squared(backend, layout, batch, dtypes, solver, checked)
     else:
-        result = backend.run(squared.attempt, routes[0], batch)
+        result = newton.solve_newton(backend, layout, batch, dtypes, solver, checked, options)
     if backend is not caller:
         result = attempts.Attempt(*map(caller.asarray, result))
     return _shape_like(caller, results, features, result)
 
 
-def _is_zero(strength: Array | float, readable: bool) -> bool:
-    return (readable or isinstance(strength, float)) and bool(strength == 0)
+def _shaped(backend: Backend, x: Array, shape: tuple[int, ...], dtype: DType) -> Array:
+    x = backend.cast(x, dtype)
+    return x if x.shape == shape else backend.xp.reshape(x, shape)
 
 
-def _remedy(backend: Backend, dtypes: list[DType], unpenalised: bool) -> str:
-    remedies = [
-        "use a positive ridge, since the rank may be ambiguous" if unpenalised else "raise ridge",
-        "bring features and targets nearer to unit scale",
-    ]
-    if not backend.has_float64:
-        remedies.insert(0, backend.float64_remedy)
-    elif dtypes[-1] == backend.xp.float32:
-        remedies.insert(0, "use precision='auto'")
-    return ", or ".join(remedies)
+def shaped_head(backend: Backend, layout: Layout, weight: Array, bias: Array) -> Head:
+    outputs = (layout.outputs,) if layout.has_output_axis else ()
+    return Head(
+        _shaped(backend, weight, (*layout.tasks, layout.width, *outputs), layout.dtype),
+        _shaped(backend, bias, (*layout.tasks, *outputs), layout.dtype),
+        has_output_axis=layout.has_output_axis,
+    )
 
 
 def _shape_like(
     backend: Backend, layout: Layout, features: Array, result: attempts.Attempt
 ) -> Reduced:
-    tasks, dtype = layout.tasks, layout.dtype
-    outputs = (layout.outputs,) if layout.has_output_axis else ()
-
-    def shaped(x: Array, shape: tuple[int, ...], dtype: DType) -> Array:
-        x = backend.cast(x, dtype)
-        return x if x.shape == shape else backend.xp.reshape(x, shape)
-
+    grad_dtype = features.dtype if is_float(backend, features) else layout.dtype
     with backend.full_precision():
-        grad_dtype = features.dtype if is_float(backend, features) else dtype
         return Reduced(
-            value=shaped(result.value, tasks, dtype),
-            data_loss=shaped(result.data_loss, tasks, dtype),
-            grad=shaped(result.grad, tuple(features.shape), grad_dtype),
-            head=Head(
-                shaped(result.weight, (*tasks, layout.width, *outputs), dtype),
-                shaped(result.bias, (*tasks, *outputs), dtype),
-                has_output_axis=layout.has_output_axis,
-            ),
-            reliable=backend.xp.reshape(result.reliable, tasks),
+            value=_shaped(backend, result.value, layout.tasks, layout.dtype),
+            data_loss=_shaped(backend, result.data_loss, layout.tasks, layout.dtype),
+            grad=_shaped(backend, result.grad, tuple(features.shape), grad_dtype),
+            head=shaped_head(backend, layout, result.weight, result.bias),
+            reliable=backend.xp.reshape(result.reliable, layout.tasks),
         )

@@ -92,6 +92,8 @@ def raise_for_values(backend: Backend, layout: Layout, batch: Batch) -> None:
         if not bool(xp.all(xp.any(live, axis=-2))):
             raise ValueError("sample_weight is all zero; each task needs a row of positive weight")
     numbers = {"features": batch.features}
+    if batch.expansion is not None:
+        numbers["expansion"] = batch.expansion
     if layout.has_labels:
         labels = _indices(backend, batch.targets)
         outside = ((labels < 0) | (labels >= layout.outputs)) & live

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from validation.benchmark import squared
+from validation.benchmark import learnt, logistic, squared
 from validation.benchmark.timing import FULL, SMOKE, Comparison, machine
 
-SUITES = {"squared": squared.run}
+SUITES = {"squared": squared.run, "logistic": logistic.run, "learnt": learnt.run}
 
 
 def plot(comparisons: list[Comparison], path: Path) -> None:
@@ -36,15 +36,19 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--only", choices=SUITES, help="run one suite")
     parser.add_argument("--smoke", action="store_true", help="tiny shapes, to test the script")
     parser.add_argument("--plots", type=Path, default=Path("validation/results"), metavar="DIR")
+    parser.add_argument(
+        "--mnist", type=Path, metavar="DIR", help="for the learnt suite; else digits"
+    )
     arguments = parser.parse_args(argv)
     print(machine(), end="\n\n")
     for name in [arguments.only] if arguments.only else SUITES:
         comparisons = []
-        for result in SUITES[name](SMOKE if arguments.smoke else FULL):
+        for result in SUITES[name](SMOKE if arguments.smoke else FULL, arguments.mnist):
             if isinstance(result, Comparison):
                 comparisons.append(result)
             print(result if isinstance(result, str) else result.markdown(), flush=True)
-        plot(comparisons, arguments.plots / f"speed-{name}.png")
+        if comparisons:
+            plot(comparisons, arguments.plots / f"speed-{name}.png")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """The squared loss: `reduced_objective`, checks on, against autodiff through a solve."""
 
 import importlib.util
-import tracemalloc
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from validation.benchmark.timing import (
     Effort,
     Shape,
     as_graph,
+    peak_megabytes,
     race,
     table,
     threads,
@@ -63,7 +64,7 @@ def _ours(shape: Shape, backend: str, check: bool = True) -> Call:
 
 
 def _cpu_rivals(shape: Shape) -> dict[str, Call]:
-    baseline = partial(autodiff, *_data(shape, "torch"))
+    baseline: Call = partial(autodiff, *_data(shape, "torch"))
     return {"Autodiff": baseline, "torch": _ours(shape, "torch"), "NumPy": _ours(shape, "numpy")}
 
 
@@ -78,14 +79,6 @@ def _gpu_rivals(shape: Shape) -> dict[str, Call]:
     return rivals
 
 
-def _peak_megabytes(call: Call) -> float:
-    tracemalloc.start()
-    call()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak / 1e6
-
-
 def _growth(shapes: list[Shape], effort: Effort) -> str:
     rows = []
     for m, d, k in tqdm([s for s in shapes if s[0] > s[1]], "rows × 10", leave=False, disable=None):
@@ -94,13 +87,13 @@ def _growth(shapes: list[Shape], effort: Effort) -> str:
             calls = {str(n): _ours((n, d, k), backend) for n in (m, 10 * m)}
             usual, tenfold = race(calls, effort).values()
             row.append(f"{tenfold / usual:.1f}×")
-        usual, tenfold = map(_peak_megabytes, calls.values())
+        usual, tenfold = map(peak_megabytes, calls.values())
         rows.append([*row, f"{usual:.1f} → {tenfold:.1f} MB ({tenfold / usual:.1f}×)"])
     header = ["(m, d, k)", "torch, time", "NumPy, time", "NumPy, peak memory"]
     return table("Squared loss, ten times the rows", header, rows)
 
 
-def run(effort: Effort) -> Iterator[Comparison | str]:
+def run(effort: Effort, mnist: Path | None) -> Iterator[Comparison | str]:
     shapes = SMOKE_SHAPES if effort is SMOKE else CPU_SHAPES
     for count in (None, 1):
         with threads(count) as setting:

@@ -3,6 +3,7 @@
 import platform
 import statistics
 import time
+import tracemalloc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -75,6 +76,15 @@ def race(rivals: dict[str, Call], effort: Effort) -> dict[str, float]:
                 if time.perf_counter() > stop:
                     break
     return {name: 1e3 * statistics.median(times) for name, times in samples.items()}
+
+
+def peak_megabytes(call: Call) -> float:
+    """The most memory that a call on NumPy arrays holds at once, beyond its inputs."""
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 1e6
 
 
 def _wait_for_gpu() -> None:

@@ -1,1 +1,1 @@
-"""The reduced objective of the squared loss. `solve` is the way in."""
+"""The reduced objective of the squared loss. `routes` is the way in."""

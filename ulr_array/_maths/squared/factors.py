@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ulr_array._backends import Array, Backend, DType
+from ulr_array._backends import Array, Backend
+from ulr_array._maths.accuracy import chirp
 from ulr_array._maths.dtypes import limits
 
 PROBES = 4
@@ -44,13 +45,6 @@ def by_qr(backend: Backend, x: Array, energy: Array, diagonal: Array | float) ->
     return Factor(lambda rhs: backend.cholesky_solve(lower, rhs), energy, succeeded, False)
 
 
-def _chirp(backend: Backend, n: int, dtype: DType) -> Array:
-    # It needs no generator, so it is the same on every backend and safe in a captured graph.
-    xp = backend.xp
-    time = xp.arange(7, n * PROBES + 7, dtype=dtype, device=backend.device)
-    return xp.reshape(xp.sin(time * xp.sqrt(time * 11)), (n, PROBES)) * (2 / PROBES) ** 0.5
-
-
 def solve_with_probes(
     backend: Backend, factor: Factor, rhs: Array, energy: Array, penalty: Array | float
 ) -> tuple[Array, Gains]:
@@ -60,7 +54,7 @@ def solve_with_probes(
     have a mean squared norm of 1.
     """
     xp, k = backend.xp, rhs.shape[-1]
-    probes = xp.sqrt(energy) * backend.constant(_chirp, rhs.shape[-2], rhs.dtype)
+    probes = xp.sqrt(energy) * backend.constant(chirp, rhs.shape[-2], PROBES, rhs.dtype)
     solved = factor.solve(xp.concat([rhs, probes], axis=-1))
     probed = backend.detach(solved[..., k:])
     return solved[..., :k], _measure_gains(backend, factor, probed, energy + penalty)

@@ -1,14 +1,16 @@
 """Which routes to try for the squared loss, cheapest first."""
 
-from ulr_array._backends import Backend, DType
-from ulr_array._maths.batch import Layout
-from ulr_array._maths.squared.solve import Route
+from ulr_array._backends import Array, Backend, DType
+from ulr_array._maths import attempts
+from ulr_array._maths.batch import Batch, Layout
+from ulr_array._maths.rows import raise_for_values
+from ulr_array._maths.squared.solve import Route, attempt
 
 SOLVERS = ("auto", "primal", "dual", "orthogonal")
 _ORTHOGONAL_REFINEMENTS = 3
 
 
-def plan_routes(
+def _plan(
     backend: Backend,
     layout: Layout,
     dtypes: list[DType],
@@ -46,3 +48,29 @@ def plan_routes(
         careful(dtypes[-1]),
         last,
     ]
+
+
+def _is_zero(strength: Array | float, readable: bool) -> bool:
+    return (readable or isinstance(strength, float)) and bool(strength == 0)
+
+
+def solve_squared(
+    backend: Backend, layout: Layout, batch: Batch, dtypes: list[DType], solver: str, checked: bool
+) -> attempts.Attempt:
+    unpenalised = _is_zero(batch.ridge, checked) and _is_zero(batch.prox, checked)
+    tracked = backend.is_tracked(*batch.arrays())
+    routes = _plan(
+        backend, layout, dtypes, solver, checked=checked, tracked=tracked, unpenalised=unpenalised
+    )
+    if not checked:
+        return backend.run(attempt, routes[0], batch)
+    advice = (
+        "use a positive ridge, since the rank may be ambiguous" if unpenalised else "raise ridge"
+    )
+    return attempts.first_reliable(
+        backend,
+        lambda route: backend.run(attempt, route, batch),
+        routes,
+        lambda: raise_for_values(backend, layout, batch),
+        attempts.remedy(backend, dtypes, advice),
+    )

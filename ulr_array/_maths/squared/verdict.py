@@ -7,22 +7,18 @@ where that is smaller than the gradient itself.
 """
 
 from ulr_array._backends import Array
+from ulr_array._maths.accuracy import Bound, vanishes
 from ulr_array._maths.dtypes import limits
 from ulr_array._maths.squared.minimum_norm import AMBIGUITY, rank_cutoff
 from ulr_array._maths.squared.problem import Problem
 from ulr_array._maths.squared.solution import Solution
-
-# An answer under this fraction of the problem's scale is about zero ...
-ABOUT_ZERO = 1e-7
-# ... and then its error may be this many roundings of that scale.
-ROUNDINGS = 256
 
 
 def is_reliable(problem: Problem, solution: Solution, grad: Array, allow_zero: bool) -> Array:
     """The verdict, (1, 1). Any NaN makes it false, since every test is a comparison."""
     backend, layout = problem.backend, problem.layout
     xp, total, m = backend.xp, backend.total, layout.rows
-    arithmetic, result = limits(backend, grad.dtype), limits(backend, layout.dtype)
+    arithmetic, bound = limits(backend, grad.dtype), Bound.of(backend, layout, grad.dtype)
     weight_energy, residual_energy = solution.weight_energy, solution.residual_energy
     row_scale = 1 / m**2
     if problem.rows.weights is not None:
@@ -36,11 +32,7 @@ def is_reliable(problem: Problem, solution: Solution, grad: Array, allow_zero: b
         solution.residual_error * (weight_energy + solution.weight_error)
         + residual_energy * solution.weight_error
     )
-    # Sizes that underflow or overflow, here or in the result's dtype, prove nothing.
-    floor = max(arithmetic.tiny * 1e8, result.tiny**2 * m * layout.width)
-    ceiling = min(arithmetic.largest, result.largest * result.largest)
-    weight_ok = weight_error + floor <= result.tolerance**2 * weight_size
-    grad_ok = grad_error + floor <= result.tolerance**2 * grad_size
+    weight_ok, grad_ok = bound.met(weight_size, weight_error), bound.met(grad_size, grad_error)
 
     if allow_zero:
         feature_size = total(solution.feature_energy)
@@ -48,23 +40,15 @@ def is_reliable(problem: Problem, solution: Solution, grad: Array, allow_zero: b
         target_size = total(solution.target_energy)
         weight_scale = (target_size / stiffness) * (feature_size / stiffness) + weight_size
         grad_scale = row_scale * target_size * weight_scale
-        small = max(ABOUT_ZERO, 16 * arithmetic.eps) ** 2
-        rounding = (ROUNDINGS * min(arithmetic.eps, result.eps)) ** 2
-
-        def about_zero(size: Array, error: Array, scale: Array) -> Array:
-            return (size <= small * scale) & (error + floor <= rounding * scale) & (scale < ceiling)
-
-        def vanishes(x: Array) -> Array:
-            return xp.all(x == 0, axis=(-2, -1), keepdims=True)
 
         # Constant features or targets leave no scale to compare with, and nothing to round.
-        no_features, no_targets = vanishes(problem.a), vanishes(problem.b)
-        no_head = vanishes(solution.weight) & (no_features | no_targets)
-        weight_ok = weight_ok | no_head | about_zero(weight_size, weight_error, weight_scale)
-        grad_ok = grad_ok | no_head | about_zero(grad_size, grad_error, grad_scale)
+        no_features, no_targets = vanishes(backend, problem.a), vanishes(backend, problem.b)
+        no_head = vanishes(backend, solution.weight) & (no_features | no_targets)
+        weight_ok = weight_ok | no_head | bound.about_zero(weight_size, weight_error, weight_scale)
+        grad_ok = grad_ok | no_head | bound.about_zero(grad_size, grad_error, grad_scale)
         grad_ok = grad_ok | (no_features & no_targets)
 
-    reliable = weight_ok & grad_ok & (weight_size + grad_size < ceiling) & solution.trusted
+    reliable = weight_ok & grad_ok & (weight_size + grad_size < bound.ceiling) & solution.trusted
     if not isinstance(problem.penalty, float) or problem.penalty < arithmetic.tiny:
         # Without a penalty, only a rank that is plainly full may go undecided.
         plainly_full = solution.inverse_gap * (4 * AMBIGUITY * rank_cutoff(problem)) ** 2 < 1

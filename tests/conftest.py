@@ -1,0 +1,32 @@
+import os
+
+# JAX would otherwise take most of a GPU's memory from torch and CuPy.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+from tests.support.libraries import NAMES, open_library
+from ulr_array._backends import torch as torch_backend
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_num_cpu_devices", 2)
+# The tests compile hundreds of small programs and run each once.
+jax.config.update("jax_exec_time_optimization_effort", -1.0)
+
+
+@pytest.fixture(params=NAMES)
+def library(request, monkeypatch):
+    """Each array library and device in turn."""
+    if request.param == "torch-native":
+        monkeypatch.setattr(torch_backend, "_SMALL_PROBLEM", 0)
+    return open_library(request.param)
+
+
+@pytest.fixture
+def eager(library):
+    """The libraries whose values can be read."""
+    if library.traced:
+        pytest.skip("values cannot be read under a tracer")
+    return library

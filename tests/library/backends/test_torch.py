@@ -1,0 +1,189 @@
+import numpy as np
+import pytest
+import torch
+
+import ulr_array as ulr
+import ulr_reference as reference
+from tests.support.libraries import assert_close, open_library
+from tests.support.problems import base_problem, class_problem
+from validation.benchmark.timing import as_graph
+
+
+@pytest.fixture(params=["torch", "torch:cuda"])
+def put(request, monkeypatch):
+    monkeypatch.setattr("ulr_array._backends.torch._SMALL_PROBLEM", 0)
+    return open_library(request.param).put
+
+
+def newton_problem(put, shape=(12, 3, 3), **options):
+    z, y, last = class_problem(np.random.default_rng(0), shape)
+    return put(z), put(y), {"loss": "logistic", "previous": put(last), "prox": 0.1, **options}
+
+
+@pytest.mark.parametrize("leaf", [True, False])
+def test_tracked_tensors(put, leaf):
+    z, y = base_problem()
+    source = put(z).requires_grad_()
+    features = source if leaf else source * 1
+    out = ulr.reduced_objective(features, put(y), 1e-3)
+    out.value.backward()
+    assert (features.requires_grad, features.is_leaf) == (True, leaf)
+    for grad in (out.grad.detach(), source.grad):
+        assert_close(grad.cpu(), reference.reduced_objective(z, y, 1e-3).grad, 1e-11)
+
+
+@pytest.mark.parametrize("shape", [(7, 3), (3, 5)])
+@pytest.mark.parametrize("solver", ["auto", "orthogonal"])
+@pytest.mark.parametrize("penalised", [True, False])
+def test_every_derivative_of_the_squared_loss_is_right(put, shape, solver, penalised):
+    rng, (m, d) = np.random.default_rng(0), shape
+    arrays = [rng.normal(size=shape), rng.normal(size=(m, 2)), 0.5 + rng.random(m)]
+    arrays += [np.array(0.2), np.array(0.1), rng.normal(size=(d, 2))] if penalised else []
+
+    def results(z, y, weights, ridge=0.0, prox=0.0, last=None):
+        previous = None if last is None else ulr.Head(last, last[0])
+        out = ulr.reduced_objective(
+            z, y, ridge, sample_weight=weights, prox=prox, previous=previous, solver=solver
+        )
+        return out.value, out.data_loss, out.grad, out.head.weight, out.head.bias
+
+    inputs = [put(x).requires_grad_() for x in arrays]
+    assert torch.autograd.gradcheck(results, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(results, inputs, fast_mode=True)
+
+
+def test_dead_rows_have_zero_derivatives(put):
+    z, y = base_problem()
+    z[0], weights = np.nan, np.r_[0.0, np.ones(255)]
+    z, weights = put(z).requires_grad_(), put(weights).requires_grad_()
+    out = ulr.reduced_objective(z, put(y), 1e-3, sample_weight=weights)
+    out.value.backward()
+    assert_close(z.grad.cpu(), out.grad.detach().cpu(), 1e-11)
+    assert weights.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("safeguard", [False, True])
+def test_the_newton_value_has_its_first_derivative(put, safeguard):
+    z, y, options = newton_problem(put, safeguard=safeguard)
+
+    def solve(z):
+        return ulr.reduced_objective(z, y, 0.1, **options)
+
+    expected = solve(z).grad.cpu()
+    assert_close(torch.func.grad(lambda z: solve(z).value)(z).cpu(), expected, 1e-10)
+    solve(z.requires_grad_()).value.backward()
+    assert_close(z.grad.cpu(), expected, 1e-10)
+
+
+def test_the_newton_value_in_targets_ridge_and_previous(put):
+    z, y, options = newton_problem(put, loss="binary")
+    last, around = options.pop("previous"), z.clone()
+
+    def value(y, ridge, weight):
+        previous = ulr.Head(weight, last.bias)
+        return ulr.reduced_objective(
+            z, y, ridge, previous=previous, expansion=around, **options
+        ).value
+
+    inputs = [x.requires_grad_() for x in (0.1 + y / 2, put(np.array(0.1)), last.weight)]
+    assert torch.autograd.gradcheck(value, inputs, fast_mode=True)
+
+
+def test_other_newton_derivatives_raise(put):
+    z, y, options = newton_problem(put)
+
+    def solve(z):
+        return ulr.reduced_objective(z, y, 0.1, **options)
+
+    first = torch.func.grad(lambda z: solve(z).value)
+    for attempt in (
+        lambda: solve(z.clone().requires_grad_()).head.weight.sum().backward(),
+        lambda: torch.func.grad(lambda z: first(z).sum())(z),
+        lambda: torch.autograd.functional.hessian(lambda z: solve(z).value, z),
+    ):
+        with pytest.raises(NotImplementedError, match="only the first derivative"):
+            attempt()
+
+
+@pytest.mark.parametrize("scope", ["autocast", "medium"])
+def test_reduced_precision_does_not_reach_the_solve(put, scope):
+    rng = np.random.default_rng(0)
+    z = (rng.normal(size=(256, 1)) + 0.02 * rng.normal(size=(256, 16))).astype("float32")
+    z, y = put(z), put(z @ rng.normal(size=(16, 3)).astype("float32"))
+    options = {"ridge": 1e-4, "precision": "float32", "check": False}
+    expected = ulr.reduced_objective(z, y, **options).head.weight
+    try:
+        torch.set_float32_matmul_precision("medium" if scope == "medium" else "highest")
+        with torch.autocast(z.device.type, torch.bfloat16, enabled=scope == "autocast"):
+            assert torch.equal(ulr.reduced_objective(z, y, **options).head.weight, expected)
+        assert (torch.get_float32_matmul_precision() == "medium") == (scope == "medium")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_bfloat16():
+    z, y = (torch.asarray(x).bfloat16() for x in base_problem())
+    out = ulr.reduced_objective(z, y, 1e-3)
+    assert (out.grad.dtype, out.head.weight.dtype) == (torch.bfloat16, torch.float32)
+    assert_close(
+        out.head.weight, reference.reduced_objective(z.double(), y.double(), 1e-3).head.weight, 1e-5
+    )
+
+
+@pytest.mark.parametrize("shape", [(700, 300), (300, 700)])
+def test_the_blocked_gram_product(put, shape):
+    rng = np.random.default_rng(0)
+    z, y = rng.normal(size=shape), rng.normal(size=(shape[0], 40))
+    out = ulr.reduced_objective(put(z), put(y), 1e-2, check=False)
+    assert_close(out.grad.cpu(), ulr.reduced_objective(z, y, 1e-2).grad, 1e-11)
+
+
+def unchecked_calls(put):
+    z, y, newton = newton_problem(put, (12, 4, 3), max_iterations=20)
+    extras = {"sample_weight": y[:, 0], "check": False}
+    ridge = put(np.array(0.1))
+    return z, [
+        lambda z: ulr.reduced_objective(z, y, ridge, **extras),
+        lambda z: ulr.reduced_objective(z, y.argmax(1), 0.1, classes=3, solver="dual", **extras),
+        lambda z: ulr.reduced_objective(z, y, 0.1, solver="dense", **newton, **extras),
+        lambda z: ulr.reduced_objective(z, y, 0.1, solver="cg", safeguard=True, **newton, **extras),
+    ]
+
+
+def test_unchecked_calls_read_nothing():
+    # A meta tensor has no values, so any read raises.
+    host = open_library("torch").put
+
+    def put(x):
+        return ulr.Head(*map(put, x)) if isinstance(x, tuple) else host(x).to("meta")
+
+    z, calls = unchecked_calls(put)
+    assert [call(z).grad.shape for call in calls] == [z.shape] * 4
+
+
+def test_vmap(put):
+    z, calls = unchecked_calls(put)
+    for call in calls:
+        out = torch.vmap(call)(torch.stack([z, 2 * z]))
+        assert out.reliable.all()
+        assert_close(out.grad[1].cpu(), call(2 * z).grad.cpu(), 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:.*(lru_cache|should not be instantiated|script_method)")
+@pytest.mark.parametrize("index", [0, 1, 2])
+def test_compiles_as_one_graph(put, index):
+    z, calls = unchecked_calls(put)
+    expected = calls[index](z).grad.cpu()
+    compiled = torch.compile(lambda z: calls[index](z).value, fullgraph=True, backend="aot_eager")
+    compiled(z.requires_grad_()).backward()
+    assert_close(z.grad.cpu(), expected, 1e-9)
+
+
+def test_cuda_graphs():
+    z, calls = unchecked_calls(open_library("torch:cuda").put)
+    for call in calls:
+        replay = as_graph(lambda call=call: call(z))
+        z.mul_(1.1)
+        out = replay()[1]
+        assert out.reliable
+        assert_close(out.grad.cpu(), call(z).grad.cpu(), 1e-9)

@@ -1,0 +1,3 @@
+from ulr_array._cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The `ulr-array` command."""

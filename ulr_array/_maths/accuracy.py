@@ -1,0 +1,55 @@
+"""The contract's error bound, and the probes that error estimates are made with."""
+
+from typing import NamedTuple
+
+from ulr_array._backends import Array, Backend, DType
+from ulr_array._maths.batch import Layout
+from ulr_array._maths.dtypes import limits
+
+# An answer under this fraction of the problem's scale is about zero,
+_ABOUT_ZERO = 1e-7
+# and then its error may be this many roundings of that scale.
+_ROUNDINGS = 256
+
+
+class Bound(NamedTuple):
+    """Everything here is a squared norm, or a ratio of two. NaN fails every test."""
+
+    tolerance: float
+    small: float
+    rounding: float
+    # Sizes that underflow or overflow, in the arithmetic or in the result, prove nothing.
+    floor: float
+    ceiling: float
+
+    @staticmethod
+    def of(backend: Backend, layout: Layout, dtype: DType) -> "Bound":
+        arithmetic, result = limits(backend, dtype), limits(backend, layout.dtype)
+        return Bound(
+            tolerance=result.tolerance**2,
+            small=max(_ABOUT_ZERO, 16 * arithmetic.eps) ** 2,
+            rounding=(_ROUNDINGS * min(arithmetic.eps, result.eps)) ** 2,
+            floor=max(arithmetic.tiny * 1e8, result.tiny**2 * layout.rows * layout.width),
+            ceiling=min(arithmetic.largest, result.largest * result.largest),
+        )
+
+    def met(self, size: Array, error: Array) -> Array:
+        return error + self.floor <= self.tolerance * size
+
+    def about_zero(self, size: Array, error: Array, scale: Array) -> Array:
+        rounded = error + self.floor <= self.rounding * scale
+        return rounded & (size <= self.small * scale) & (scale < self.ceiling)
+
+
+def vanishes(backend: Backend, x: Array) -> Array:
+    return backend.xp.all(x == 0, axis=(-2, -1), keepdims=True)
+
+
+def chirp(backend: Backend, rows: int, columns: int, dtype: DType) -> Array:
+    """A matrix that looks random, whose rows have a mean squared norm of 1.
+
+    It needs no generator, so it is the same on every backend and safe in a captured graph.
+    """
+    xp = backend.xp
+    time = xp.arange(7, rows * columns + 7, dtype=dtype, device=backend.device)
+    return xp.reshape(xp.sin(time * xp.sqrt(time * 11)), (rows, columns)) * (2 / columns) ** 0.5

@@ -1,0 +1,1 @@
+"""Training with no autodiff: feature maps bring their own pullbacks."""

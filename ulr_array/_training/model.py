@@ -1,0 +1,55 @@
+"""A trained feature map under its head."""
+
+import math
+from dataclasses import dataclass
+
+from ulr_array._backends import Array, backend_of
+from ulr_array._maths.head import Head
+from ulr_array._training.feature_maps import FeatureMap, Params
+
+_CHUNK_ROWS = 4096
+
+
+def features_of(feature_map: FeatureMap, params: Params, x: Array) -> Array:
+    """The features of all rows, with the hidden layers of only one chunk held at a time."""
+    xp, n = backend_of({"x": x}).xp, x.shape[0]
+    starts = range(0, max(n, 1), _CHUNK_ROWS)
+    chunks = [feature_map.apply(params, x[i : min(i + _CHUNK_ROWS, n), ...])[0] for i in starts]
+    return xp.concat(chunks, axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """What `train` makes, and `save` stores.
+
+    Attributes:
+        feature_map: The map beneath the head.
+        params: Its parameters.
+        head: The head.
+        input_shift, input_scale: If given, inputs become `(x - input_shift) / input_scale` first.
+        labels: If given, the name of the class that each output scores.
+    """
+
+    feature_map: FeatureMap
+    params: Params
+    head: Head
+    input_shift: Array | None = None
+    input_scale: Array | None = None
+    labels: tuple[int | str, ...] | None = None
+
+    def transform(self, x: Array) -> Array:
+        """The features of each row of `x`."""
+        backend = backend_of({"x": x, "the model": self.head.weight})
+        if self.input_shift is not None:
+            shape = tuple(self.input_shift.shape)
+            if x.ndim < 1 or math.prod(x.shape[1:]) != math.prod(shape):
+                raise ValueError(f"x has shape {tuple(x.shape)}; this model takes rows of {shape}")
+            x = backend.xp.reshape(backend.cast(x, self.input_shift.dtype), (x.shape[0], *shape))
+            x = x - self.input_shift
+        if self.input_scale is not None:
+            x = backend.cast(x, self.input_scale.dtype) / self.input_scale
+        return features_of(self.feature_map, self.params, x)
+
+    def predict(self, x: Array) -> Array:
+        """The head's outputs for each row of `x`: numbers, or a score for each class."""
+        return self.head.predict(self.transform(x))

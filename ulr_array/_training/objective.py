@@ -1,0 +1,57 @@
+"""The objective of a training run: fitted, solved on a batch, or scored at a fixed head."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ulr_array._backends import Array
+from ulr_array._maths.batch import pool
+from ulr_array._maths.fit_head import fit_head
+from ulr_array._maths.head import Head, Reduced
+from ulr_array._maths.losses import Loss, row_loss
+from ulr_array._maths.objective import reduced_objective
+from ulr_array._maths.rows import prepare
+
+
+class Scored(NamedTuple):
+    """The mean loss at a fixed head, and the gradients of that plus the ridge penalty."""
+
+    loss: Array
+    features_grad: Array
+    head_grads: list[Array]
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: str | Loss
+    classes: int | None
+    ridge: float
+    prox: float
+
+    def fit(self, z: Array, y: Array) -> Head:
+        return fit_head(z, y, ridge=self.ridge, loss=self.loss, classes=self.classes)
+
+    def solve(self, z: Array, y: Array, head: Head | None, **options: Any) -> Reduced:
+        return reduced_objective(
+            z,
+            y,
+            self.ridge,
+            loss=self.loss,
+            classes=self.classes,
+            previous=head,
+            prox=self.prox,
+            **options,
+        )
+
+    def score(self, z: Array, y: Array, head: Head) -> Scored:
+        backend, layout, batch = pool(z, y, ridge=self.ridge, classes=self.classes, previous=head)
+        xp, m, loss = backend.xp, layout.rows, row_loss(self.loss)
+        rows = prepare(backend, layout, batch, layout.dtype)
+        z, y = rows.features, backend.cast(rows.targets, layout.dtype)
+        weight: Array = batch.previous_weight
+        predictions = z @ weight + batch.previous_bias
+        slopes = loss.expand(backend, predictions, y).gradient / m
+        head_grads = [
+            xp.reshape(z.mT @ slopes + self.ridge * weight, head.weight.shape),
+            xp.reshape(xp.sum(slopes, axis=0), head.bias.shape),
+        ]
+        return Scored(xp.mean(loss.value(backend, predictions, y)), slopes @ weight.mT, head_grads)

@@ -1,0 +1,110 @@
+"""Features that a network has learnt, which are far worse conditioned than random ones."""
+
+import time
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import logsumexp
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from tqdm import tqdm
+
+import ulr_array as ulr
+from ulr_array._cli.datasets import load_dataset
+from validation.benchmark import logistic, squared
+from validation.benchmark.timing import SMOKE, Call, Comparison, Effort, race, table
+
+CLASSES = 10
+SAME_OBJECTIVE = 1e-6  # relative
+SOLVERS = ("lbfgs", "newton-cg", "newton-cholesky")
+
+
+def _objective(z: Any, labels: Any, ridge: float, weight: Any, bias: Any) -> float:
+    weight = weight.astype(np.float64)
+    scores = z.astype(np.float64) @ weight + bias
+    losses = logsumexp(scores, axis=1) - scores[np.arange(len(z)), labels]
+    return float(losses.mean() + ridge * np.sum(weight**2) / 2)
+
+
+def _sklearn(z: Any, labels: Any, ridge: float, solver: str, tolerance: float) -> tuple[Any, Any]:
+    model = LogisticRegression(C=1 / (ridge * len(z)), solver=solver, tol=tolerance, max_iter=2000)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        warnings.filterwarnings("ignore", ".*(line search|Line Search|ill-conditioned)")
+        model.fit(z, labels)
+    return model.coef_.T, model.intercept_
+
+
+def _fits(z: Any, labels: Any, ridge: float, effort: Effort) -> list[str]:
+    """Each scikit-learn solver gets the loosest tolerance and narrowest dtype that are enough."""
+    ours = partial(ulr.fit_head, z, labels, ridge=ridge, loss="logistic", classes=CLASSES)
+    objective, head = partial(_objective, z, labels, ridge), ours()
+    least = objective(*_sklearn(z.astype(np.float64), labels, ridge, "newton-cg", 1e-9))
+    rivals: dict[str, Call] = {"ours": ours}
+    for solver in tqdm(SOLVERS, f"ridge {ridge:g}", leave=False, disable=None):
+        quickest = np.inf
+        for features in (z, z.astype(np.float64)):
+            for tolerance in np.logspace(-4, -8, 9):
+                call = partial(_sklearn, features, labels, ridge, solver, tolerance)
+                start = time.perf_counter()
+                fitted = call()
+                seconds = time.perf_counter() - start
+                if seconds > quickest:
+                    break
+                if objective(*fitted) <= least * (1 + SAME_OBJECTIVE):
+                    rivals[solver], quickest = call, seconds
+                    break
+    times = race(rivals, effort._replace(rounds=min(effort.rounds, 3)))
+    fastest = min(times[solver] for solver in SOLVERS if solver in times)
+    return [
+        f"{ridge:g}",
+        *(f"{times[name] / 1e3:.2f}" if name in times else "not reached" for name in SOLVERS),
+        f"{times['ours'] / 1e3:.2f} ({fastest / times['ours']:.1f}×)",
+        f"{objective(head.weight, head.bias) / least - 1:.0e}",
+    ]
+
+
+def _steps(z: Any, labels: Any, effort: Effort) -> Iterator[Comparison]:
+    head = ulr.fit_head(z, labels, ridge=logistic.RIDGE, loss="logistic", classes=CLASSES)
+    arrays = [z[:1024], labels[:1024], head.weight, head.bias]
+    arrays.append(np.eye(CLASSES, dtype=np.float32)[labels[:1024]])
+    tensors = [torch.from_numpy(np.ascontiguousarray(x)) for x in arrays]
+    exact: dict[str, Call] = {"Autodiff": partial(squared.autodiff, tensors[0], tensors[4])}
+    newton: dict[str, Call] = {"Dense autodiff": partial(logistic.autodiff, *tensors[:4])}
+    for name, (x, y, weight, bias, one_hot) in (("torch", tensors), ("NumPy", arrays)):
+        exact[name] = partial(ulr.reduced_objective, x, one_hot, squared.RIDGE)
+        options: dict[str, Any] = {"classes": CLASSES, "previous": ulr.Head(weight, bias)}
+        newton[name] = partial(
+            ulr.reduced_objective,
+            x,
+            y,
+            logistic.RIDGE,
+            loss="logistic",
+            prox=logistic.PROX,
+            **options,
+        )
+    shape = (len(arrays[0]), z.shape[1], CLASSES)
+    yield Comparison("Squared loss, learnt features", {shape: race(exact, effort)})
+    yield Comparison("Logistic loss, learnt features", {shape: race(newton, effort)})
+
+
+def run(effort: Effort, mnist: Path | None) -> Iterator[Comparison | str]:
+    x, labels = load_dataset(mnist).train
+    # Trained by the plain method, so that the features owe nothing to our solver.
+    network, steps = (ulr.MLP([8]), 5) if effort is SMOKE else (ulr.MLP([256, 128]), 600)
+    trained = ulr.train(
+        network, x, labels, classes=CLASSES, loss="logistic", method="plain", steps=steps
+    )
+    z = trained.model.transform(x)
+    yield from _steps(z, labels, effort)
+    header = ["Ridge", *(f"{s}, s" for s in SOLVERS), "`fit_head`, s", "Our excess objective"]
+    ridges = [1e-1] if effort is SMOKE else [1e-3, 1 / len(z)]
+    rows = [_fits(z, labels, ridge, effort) for ridge in ridges]
+    yield table(
+        f"Converged logistic fit, {len(z):,} rows of {z.shape[1]} learnt features", header, rows
+    )
