@@ -2,6 +2,7 @@ import os
 
 # JAX would otherwise take most of a GPU's memory from torch and CuPy.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")  # compiles twice as fast
 
 import jax
 import pytest
@@ -13,7 +14,7 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_num_cpu_devices", 2)
 # The tests compile hundreds of small programs and run each once.
-jax.config.update("jax_exec_time_optimization_effort", -1.0)
+jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(params=NAMES)

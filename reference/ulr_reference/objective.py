@@ -105,13 +105,18 @@ def _own_error(solve: Callable[[Task], Answer], task: Task, answer: Answer) -> f
     """
     rng = np.random.default_rng(0)
 
-    def jitter(x: Floats) -> Floats:
-        varies = np.ptp(x, axis=0) > 0
-        return np.asarray(x * (1 + 4 * _EPS * varies * rng.standard_normal(x.shape)))
+    def jitter(x: Floats, keep_constants: bool = True) -> Floats:
+        moves = np.ptp(x, axis=0) > 0 if keep_constants else True
+        return np.asarray(x * (1 + 4 * _EPS * moves * rng.standard_normal(x.shape)))
 
     worst = _EPS
     for _ in range(3):
-        other = solve(task._replace(features=jitter(task.features), targets=jitter(task.targets)))
+        previous = Head(*(jitter(x, keep_constants=False) for x in task.previous))
+        other = solve(
+            task._replace(
+                features=jitter(task.features), targets=jitter(task.targets), previous=previous
+            )
+        )
         for ours, theirs in ((answer.grad, other.grad), (answer.weight, other.weight)):
             change, size = np.linalg.norm(ours - theirs), np.linalg.norm(ours)
             if change > 0:

@@ -1,6 +1,7 @@
 """Calling the public functions on any library, with NumPy arrays going in and coming out."""
 
 import dataclasses
+import functools
 import os
 
 import array_api_strict
@@ -40,6 +41,11 @@ def open_library(name):
         pytest.skip(f"{name} needs a GPU and its library")
 
 
+@functools.lru_cache(typed=True)
+def _jitted(**fixed):
+    return jax.jit(lambda arrays: ulr.reduced_objective(**arrays, **fixed))
+
+
 @dataclasses.dataclass
 class Library:
     name: str
@@ -67,9 +73,9 @@ class Library:
         traced = {
             name: options.pop(name)
             for name, x in list(options.items())
-            if isinstance(x, jax.Array | ulr.Head) or (name == "ridge" and x != 0)
+            if isinstance(x, jax.Array | ulr.Head | list) or (name == "ridge" and x != 0)
         }
-        return self.get(jax.jit(lambda arrays: ulr.reduced_objective(**arrays, **options))(traced))
+        return self.get(_jitted(**options)(traced))
 
     def fit(self, z, y, **options):
         options = {name: self.put(x) for name, x in options.items()}

@@ -6,6 +6,7 @@ from ulr_array._backends import Array, Backend, DType
 from ulr_array._maths.batch import Layout
 from ulr_array._maths.dtypes import limits
 
+STEP_MARGIN = 2.0**2  # on the squared size of an error that a refinement step measured
 # An answer under this fraction of the problem's scale is about zero,
 _ABOUT_ZERO = 1e-7
 # and then its error may be this many roundings of that scale.

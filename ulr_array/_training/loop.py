@@ -65,7 +65,8 @@ def train(
         mu: Adds mu·‖params‖²/2 to the objective.
         params: The first parameters. By default the map's `init` draws them.
         first_head: "fitted" is the best head for the first features, as in the paper; "random" is
-            drawn as for an ordinary layer. The default is "fitted" for "paper", else "random".
+            drawn as for an ordinary layer. The default is "fitted" for the squared loss and for
+            "paper". Otherwise it is "random", under which larger learning rates are stable.
         seed: Fixes the parameters drawn and the batches, alike on every backend.
         holdout: Inputs and targets to evaluate at the end.
         evaluate_every: Also evaluate the hold-out at step 0 and at this interval.
@@ -76,7 +77,7 @@ def train(
     """
     check_choice("method", method, ("ulr", "paper", "plain"))
     check_choice("schedule", schedule, ("cosine", "constant"))
-    first_head = first_head or ("fitted" if method == "paper" else "random")
+    first_head = first_head or ("fitted" if method == "paper" or loss == "squared" else "random")
     check_choice("first_head", first_head, ("fitted", "random"))
     steps, batch_size = check_count("steps", steps, 0), check_count("batch_size", batch_size, 1)
     if evaluate_every is not None:

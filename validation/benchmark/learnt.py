@@ -1,5 +1,6 @@
 """Features that a network has learnt, which are far worse conditioned than random ones."""
 
+import itertools
 import time
 import warnings
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from validation.benchmark.timing import SMOKE, Call, Comparison, Effort, race, t
 
 CLASSES = 10
 SAME_OBJECTIVE = 1e-6  # relative
-SOLVERS = ("lbfgs", "newton-cg", "newton-cholesky")
+SOLVERS = ("newton-cg", "newton-cholesky", "lbfgs")
 
 
 def _objective(z: Any, labels: Any, ridge: float, weight: Any, bias: Any) -> float:
@@ -40,31 +41,35 @@ def _sklearn(z: Any, labels: Any, ridge: float, solver: str, tolerance: float) -
     return model.coef_.T, model.intercept_
 
 
+def _fastest_rival(z: Any, labels: Any, ridge: float, goal: float) -> tuple[str, Call]:
+    """The solver, dtype and tolerance with which scikit-learn reaches `goal` soonest."""
+    found: list[tuple[float, str, Call]] = []
+    settings = list(itertools.product(SOLVERS, (z, z.astype(np.float64))))
+    for solver, features in tqdm(settings, f"ridge {ridge:g}", leave=False, disable=None):
+        for tolerance in np.logspace(-4, -8, 9):
+            call = partial(_sklearn, features, labels, ridge, solver, tolerance)
+            start = time.perf_counter()
+            fitted = call()
+            seconds = time.perf_counter() - start
+            if any(seconds > rival[0] for rival in found):
+                break  # a tighter tolerance would only take longer
+            if _objective(z, labels, ridge, *fitted) <= goal:
+                found.append((seconds, f"{solver}, {features.dtype}, tol={tolerance:.0e}", call))
+                break
+    return found[-1][1:]
+
+
 def _fits(z: Any, labels: Any, ridge: float, effort: Effort) -> list[str]:
-    """Each scikit-learn solver gets the loosest tolerance and narrowest dtype that are enough."""
     ours = partial(ulr.fit_head, z, labels, ridge=ridge, loss="logistic", classes=CLASSES)
     objective, head = partial(_objective, z, labels, ridge), ours()
-    least = objective(*_sklearn(z.astype(np.float64), labels, ridge, "newton-cg", 1e-9))
-    rivals: dict[str, Call] = {"ours": ours}
-    for solver in tqdm(SOLVERS, f"ridge {ridge:g}", leave=False, disable=None):
-        quickest = np.inf
-        for features in (z, z.astype(np.float64)):
-            for tolerance in np.logspace(-4, -8, 9):
-                call = partial(_sklearn, features, labels, ridge, solver, tolerance)
-                start = time.perf_counter()
-                fitted = call()
-                seconds = time.perf_counter() - start
-                if seconds > quickest:
-                    break
-                if objective(*fitted) <= least * (1 + SAME_OBJECTIVE):
-                    rivals[solver], quickest = call, seconds
-                    break
-    times = race(rivals, effort._replace(rounds=min(effort.rounds, 3)))
-    fastest = min(times[solver] for solver in SOLVERS if solver in times)
+    least = objective(*_sklearn(z.astype(np.float64), labels, ridge, "newton-cholesky", 1e-10))
+    name, rival = _fastest_rival(z, labels, ridge, least * (1 + SAME_OBJECTIVE))
+    times = race({"theirs": rival, "ours": ours}, effort._replace(rounds=min(effort.rounds, 3)))
     return [
-        f"{ridge:g}",
-        *(f"{times[name] / 1e3:.2f}" if name in times else "not reached" for name in SOLVERS),
-        f"{times['ours'] / 1e3:.2f} ({fastest / times['ours']:.1f}×)",
+        f"{ridge:.2g}",
+        name,
+        f"{times['theirs'] / 1e3:.2f}",
+        f"{times['ours'] / 1e3:.2f} ({times['theirs'] / times['ours']:.1f}×)",
         f"{objective(head.weight, head.bias) / least - 1:.0e}",
     ]
 
@@ -102,7 +107,13 @@ def run(effort: Effort, mnist: Path | None) -> Iterator[Comparison | str]:
     )
     z = trained.model.transform(x)
     yield from _steps(z, labels, effort)
-    header = ["Ridge", *(f"{s}, s" for s in SOLVERS), "`fit_head`, s", "Our excess objective"]
+    header = [
+        "Ridge",
+        "Fastest scikit-learn setting",
+        "Its time, s",
+        "`fit_head`, s",
+        "Our excess objective",
+    ]
     ridges = [1e-1] if effort is SMOKE else [1e-3, 1 / len(z)]
     rows = [_fits(z, labels, ridge, effort) for ridge in ridges]
     yield table(

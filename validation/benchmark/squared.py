@@ -64,12 +64,12 @@ def _ours(shape: Shape, backend: str, check: bool = True) -> Call:
 
 
 def _cpu_rivals(shape: Shape) -> dict[str, Call]:
-    baseline: Call = partial(autodiff, *_data(shape, "torch"))
-    return {"Autodiff": baseline, "torch": _ours(shape, "torch"), "NumPy": _ours(shape, "numpy")}
+    rivals: dict[str, Call] = {"Autodiff": partial(autodiff, *_data(shape, "torch"))}
+    return rivals | {"torch": _ours(shape, "torch"), "NumPy": _ours(shape, "numpy")}
 
 
 def _gpu_rivals(shape: Shape) -> dict[str, Call]:
-    rivals = {
+    rivals: dict[str, Call] = {
         "Autodiff": partial(autodiff, *_data(shape, "torch:cuda")),
         "torch": _ours(shape, "torch:cuda"),
         "CUDA graph": as_graph(_ours(shape, "torch:cuda", check=False)),

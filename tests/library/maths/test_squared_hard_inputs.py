@@ -78,7 +78,8 @@ def test_real_features_over_the_papers_range_of_ridge(eager, kind, rows):
     z = z.astype("float32")
     for ridge in 2.0 ** np.arange(-40, 1, 10):
         right = truth(z, y, 1e-3, ridge=ridge)
-        assert_same(eager.solve(z, y, ridge=float(ridge)), right, 1e-3, scale=0)
+        for check in (True,) if eager.backend.on_accelerator else (True, False):
+            assert_same(eager.solve(z, y, ridge=float(ridge), check=check), right, 1e-3, scale=0)
 
 
 def test_wide_with_a_tiny_ridge(library):

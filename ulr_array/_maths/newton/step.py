@@ -27,9 +27,10 @@ from ulr_array._maths.newton.design import Design, Setting, arrange, is_feature,
 from ulr_array._maths.newton.hessian import BatchHessian
 from ulr_array._maths.newton.line_search import backtrack
 from ulr_array._maths.newton.system import build_system, newton_direction
-from ulr_array._maths.newton.verdict import is_reliable
+from ulr_array._maths.newton.verdict import Step, is_reliable
 
 _HALVINGS = 12
+_PROBE_TOLERANCE = 1e-10
 
 
 class Route(NamedTuple):
@@ -44,76 +45,74 @@ class Route(NamedTuple):
     may_read: bool
 
 
-def attempt(backend: Backend, route: Route, batch: Batch) -> Attempt:
-    layout, loss, xp = route.layout, route.loss, backend.xp
-    setting = arrange(backend, layout, batch, loss, route.dtype)
-    design, previous = setting.design, setting.previous
-    at_previous = design.predict(previous)
-    around = _expansion_point(backend, design, batch, at_previous)
-    expansion = loss.expand(backend, around, design.targets)
+def _solve_model(
+    backend: Backend, route: Route, setting: Setting, offset: Array | None, expansion: Expansion
+) -> Step:
+    layout, design, previous = route.layout, setting.design, setting.previous
     slopes = expansion.gradient
-    if batch.expansion is not None:
-        slopes = slopes + expansion.precise_product(at_previous - around)
-
+    if offset is not None:
+        slopes = slopes + expansion.precise_product(offset)
     diagonal = setting.ridge + setting.prox
     if route.damping is not None:
         diagonal = diagonal + route.damping * _own_scale(backend, layout, design)
-    hessian = BatchHessian(backend, design, expansion)
-    system = build_system(
-        backend, hessian, diagonal, layout.outputs, loss.ignores_shifts, route.dense
-    )
+    hessian, zero_sum = BatchHessian(backend, design, expansion), route.loss.ignores_shifts
+    system = build_system(backend, hessian, diagonal, layout.outputs, zero_sum, route.dense)
     loss_slope, penalty_slope = design.correlate(backend, slopes), setting.ridge * previous
-    effort = route.limit, route.may_read
-    direction = newton_direction(system, loss_slope, penalty_slope, route.tolerance, *effort)
+    direction = newton_direction(
+        system, loss_slope, penalty_slope, route.tolerance, route.limit, route.may_read
+    )
     moved = design.predict(direction)
-    slopes = model_slopes = slopes + expansion.precise_product(moved)
-    curvature = expansion.curvature
+    slopes = slopes + expansion.precise_product(moved)
+    return Step(
+        system, design, expansion, previous, loss_slope, penalty_slope, direction, moved, slopes
+    )
 
-    def true_objective(length: Array | float) -> Array:
-        losses = loss.value(backend, at_previous + length * moved, design.targets)
-        return design.mean(backend, losses) + _penalties(
-            backend, setting, previous + length * direction
-        )
 
-    if route.damping is None:
-        head, predictions = previous + direction, at_previous + moved
-    else:
-        fall = backend.total((loss_slope + penalty_slope) * direction)
-        length = backtrack(
-            backend, true_objective, true_objective(0.0), fall, _HALVINGS, route.may_read
-        )
-        head, predictions = previous + length * direction, at_previous + length * moved
-        there = loss.expand(backend, predictions, design.targets)
-        slopes, curvature = there.gradient, xp.maximum(curvature, there.curvature)
+def _safe_length(
+    backend: Backend, route: Route, setting: Setting, step: Step, start: Array
+) -> Array:
+    def objective(length: Array | float) -> Array:
+        losses = route.loss.value(backend, start + length * step.moved, step.design.targets)
+        head = step.previous + length * step.direction
+        return step.design.mean(backend, losses) + _penalties(backend, setting, head)
 
+    slope = backend.inner(step.loss_slope + step.penalty_slope, step.direction)
+    return backtrack(backend, objective, objective(0.0), slope, _HALVINGS, route.may_read)
+
+
+def attempt(backend: Backend, route: Route, batch: Batch) -> Attempt:
+    layout, loss, xp = route.layout, route.loss, backend.xp
+    setting = arrange(backend, layout, batch, loss, route.dtype)
+    design, printed = setting.design, route.damping is None
+    start = design.predict(setting.previous)
+    around = _expansion_point(backend, design, batch, start)
+    expansion = loss.expand(backend, around, design.targets)
+    offset = None if batch.expansion is None else start - around
+    step = _solve_model(backend, route, setting, offset, expansion)
+
+    length = 1.0 if printed else _safe_length(backend, route, setting, step, start)
+    head, predictions = step.previous + length * step.direction, start + length * step.moved
     data_loss = design.mean(backend, loss.value(backend, predictions, design.targets))
-    modelled = data_loss
-    if route.damping is None:
-        modelled = _model(backend, design, loss, around, expansion, predictions)
-    value = modelled + _penalties(backend, setting, head)
+    if printed:
+        value = _model(backend, design, loss, around, expansion, predictions)
+        slopes, curvature = step.slopes, expansion.curvature
+    else:
+        value, there = data_loss, loss.expand(backend, predictions, design.targets)
+        slopes, curvature = there.gradient, xp.maximum(expansion.curvature, there.curvature)
+    value = value + _penalties(backend, setting, head)
     weight, bias = split_head(backend, layout, head)
     grad = design.weighted(backend, slopes) @ (weight / layout.rows).mT
-    if design.weights is not None:
-        curvature = xp.where(design.weights != 0, curvature, xp.zeros_like(curvature))
-    reliable = is_reliable(
-        layout,
-        system,
-        design,
-        expansion,
-        previous=previous,
-        direction=direction,
-        penalty_slope=penalty_slope,
-        model_slopes=model_slopes,
-        head=head,
-        slopes=slopes,
-        grad=grad,
-        steepest=xp.max(curvature, axis=-2, keepdims=True),
-        probe_solve=(lambda x, tolerance: system.solve(x, tolerance, *effort))
-        if route.probes
-        else None,
+
+    def probe_solve(rhs: Array) -> Array:
+        tolerance = max(route.tolerance, _PROBE_TOLERANCE)
+        return step.system.solve(rhs, tolerance, route.limit, route.may_read)
+
+    accurate = is_reliable(
+        layout, step, head, slopes, curvature, grad, probe_solve if route.probes else None
     )
-    reliable = reliable & xp.isfinite(value) & setting.valid
-    return Attempt(value, data_loss, grad, weight, bias, reliable)
+    return Attempt(
+        value, data_loss, grad, weight, bias, accurate & xp.isfinite(value) & setting.valid
+    )
 
 
 def value_at(backend: Backend, route: Route, batch: Batch, weight: Array, bias: Array) -> Array:

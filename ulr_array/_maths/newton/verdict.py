@@ -5,16 +5,18 @@ recomputed from the data, plus the rounding in that. Two bounds on Λ⁻¹ are u
 
 Since Λ ⪰ diag(t), δᵀΛδ ≤ Σ r²/t and ‖δ‖² ≤ δᵀΛδ / min t. That costs nothing, and is enough
 unless the pull is weak. Then Λ is solved against probes. If those solves converge, no direction
-is hiding from the iteration, and their size estimates ‖Λ⁻¹D‖ for a diagonal scaling D.
+is hiding from the iteration. So one more solve measures Λ⁻¹r, and the probes' responses say how
+much Λ⁻¹ amplifies the rounding.
 
 The gradient is e Wᵀ/m, with e the model's slope in the predictions. δ moves e by H·Uδ, whose
 mean square is at most h·δᵀΛδ, where h bounds the rows' Hessians.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ulr_array._backends import Array
-from ulr_array._maths.accuracy import Bound, chirp, vanishes
+from ulr_array._maths.accuracy import STEP_MARGIN, Bound, chirp, vanishes
 from ulr_array._maths.batch import Layout
 from ulr_array._maths.dtypes import limits
 from ulr_array._maths.losses import Expansion
@@ -25,8 +27,22 @@ _PROBES = 2
 _PROBE_MARGIN = 5.0**2
 
 
+class Step(NamedTuple):
+    """A solved quadratic model."""
+
+    system: System
+    design: Design
+    expansion: Expansion
+    previous: Array  # V₀
+    loss_slope: Array  # the two parts of the model's slope in the head, at V₀
+    penalty_slope: Array
+    direction: Array  # Δ
+    moved: Array  # UΔ
+    slopes: Array  # e, at V₀ + Δ
+
+
 def _probe(
-    system: System, solve: Callable[[Array, float], Array], sizes: Array, k: int
+    system: System, solve: Callable[[Array], Array], sizes: Array, k: int
 ) -> tuple[Array, Array, Array]:
     """Estimates of ‖Λ⁻¹D‖² and tr DΛ⁻¹D for D² = `sizes`, and whether they can be trusted."""
     backend, n = system.backend, sizes.shape[-2]
@@ -37,7 +53,7 @@ def _probe(
     gain, trace, trusted = 0.0, 0.0, system.factored
     for index in range(_PROBES):
         probe = system.project(backend.xp.sqrt(sizes) * pattern[index * n : (index + 1) * n, :])
-        response = solve(probe, 0.01 * (allowed / (n * k)) ** 0.5)
+        response = solve(probe)
         missed = system.project(system.product(response) - probe)
         trusted = trusted & (backend.total(missed * missed / sizes) <= allowed)
         gain = gain + backend.squared_norm(response) * (_PROBE_MARGIN / _PROBES)
@@ -47,31 +63,22 @@ def _probe(
 
 def is_reliable(
     layout: Layout,
-    system: System,
-    design: Design,
-    expansion: Expansion,
-    *,
-    previous: Array,
-    direction: Array,
-    penalty_slope: Array,
-    model_slopes: Array,
+    step: Step,
     head: Array,
     slopes: Array,
+    curvature: Array,
     grad: Array,
-    steepest: Array,
-    probe_solve: Callable[[Array, float], Array] | None,
+    probe_solve: Callable[[Array], Array] | None,
 ) -> Array:
     """The verdict, (1, 1).
 
     Args:
-        direction: The solved step from `previous`.
-        penalty_slope: The penalties' slope at `previous`.
-        model_slopes: e, at the end of `direction`.
-        head: The head that is returned, which a safeguard may have stopped short of that.
+        head: The head that is returned, which a safeguard may have stopped short of the step's end.
         slopes: The slopes in the predictions from which `grad` was made.
-        steepest: The largest `curvature` of a row, wherever the loss was expanded.
-        probe_solve: Solves the system to a tolerance; None to use only the free bound.
+        curvature: Each row's largest, wherever the loss was expanded.
+        probe_solve: Solves the system; None to use only the free bound.
     """
+    system, design, expansion, previous, _, penalty_slope, direction, _, model_slopes = step
     backend, t = system.backend, system.diagonal
     xp, total, size = backend.xp, backend.total, backend.squared_norm
     m, d, k = layout.rows, layout.width, layout.outputs
@@ -80,6 +87,9 @@ def is_reliable(
     def mean_square(x: Array) -> Array:
         return design.mean(backend, x * x)
 
+    if design.weights is not None:
+        curvature = xp.where(design.weights != 0, curvature, xp.zeros_like(curvature))
+    steepest = xp.max(curvature, axis=-2, keepdims=True)
     # Predictions are rounded relative to the terms that they sum, and H carries that to e.
     reach = previous * previous + direction * direction
     terms = total(system.energy * reach) + k * design.mean(backend, expansion.curvature)
@@ -91,19 +101,22 @@ def is_reliable(
     summed = (precision.eps / 2) ** 2 * model_size + min(1.0, 9 / m) * slope_noise
     leftover = design.correlate(backend, model_slopes) + penalty_slope + t * direction
     leftover = system.project(leftover)
-    residual = backend.row_sums(leftover * leftover + level * penalty_slope * penalty_slope)
-    residual = residual + input_energy * summed
+    noise = level * backend.row_sums(penalty_slope * penalty_slope) + input_energy * summed
 
-    energy = total(residual / t)
+    energy = total((backend.row_sums(leftover * leftover) + noise) / t)
     head_error = energy / xp.min(t, axis=-2, keepdims=True)
     if probe_solve is not None:
         sizes = system.energy + t + precision.tiny
         gain, trace, trusted = _probe(system, probe_solve, sizes, k)
-        scaled = total(residual / sizes)
+        correction, spread = (
+            probe_solve(leftover),
+            xp.max(noise / sizes, axis=-2, keepdims=True) / k,
+        )
+        measured = STEP_MARGIN * size(correction) + gain * spread
+        measured_energy = STEP_MARGIN * abs(backend.inner(correction, leftover)) + trace * spread
         # Negated, so that the NaN of a free bound with t = 0 gives way too.
-        better = trusted & ~(head_error <= gain * scaled)
-        head_error = xp.where(better, gain * scaled, head_error)
-        energy = xp.where(trusted & ~(energy <= trace * scaled), trace * scaled, energy)
+        head_error = xp.where(trusted & ~(head_error <= measured), measured, head_error)
+        energy = xp.where(trusted & ~(energy <= measured_energy), measured_energy, energy)
     head_error = head_error + precision.eps**2 * total(reach)
 
     weight_size = size(head[..., :d, :])

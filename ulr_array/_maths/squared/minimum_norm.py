@@ -7,6 +7,7 @@ over the kept directions. With Q an orthonormal basis of that span, W = QC, and 
 problem of full rank. So Q (QᵀAᵀAQ)⁻¹ Qᵀ takes the place of H⁻¹ in the primal route.
 """
 
+from ulr_array._backends import Array
 from ulr_array._maths.dtypes import limits
 from ulr_array._maths.squared.factors import by_qr
 from ulr_array._maths.squared.primal import solve_primal
@@ -51,7 +52,14 @@ def solve_minimum_norm(problem: Problem, refinements: int) -> Solution:
         basis, keep = xp.where(full, axes, basis), xp.where(full, vary.mT, keep)
         mixes_columns = backend.cast(~full, a.dtype)
     inner = by_qr(backend, a @ basis, keep.mT, 1 - keep.mT)
-    factor = inner._replace(solve=lambda rhs: basis @ inner.solve(basis.mT @ rhs), energy=energy)
+    dropped = right.mT * backend.cast(~kept, a.dtype)
+
+    def solve(slope: Array) -> Array:
+        # The slope of the truncated problem has nothing along the dropped directions.
+        slope = slope - norms * (dropped @ (dropped.mT @ (backend.detach(slope) / norms)))
+        return basis @ inner.solve(basis.mT @ slope)
+
+    factor = inner._replace(solve=solve, energy=energy)
     solution = solve_primal(problem, factor, refinements)
 
     # Refinement cannot see a tilt of the basis. Rounding tilts it by ε‖A‖/σ for the least kept

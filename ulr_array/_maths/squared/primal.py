@@ -6,12 +6,12 @@ With an inexact factor of H that is one step of refinement, δ. It moves the res
 """
 
 from ulr_array._backends import Array
+from ulr_array._maths.accuracy import STEP_MARGIN
 from ulr_array._maths.dtypes import limits
 from ulr_array._maths.squared.factors import Factor, by_cholesky, by_qr, solve_with_probes
 from ulr_array._maths.squared.problem import Problem
 from ulr_array._maths.squared.solution import (
     FACTOR_ROUNDINGS,
-    STEP_MARGIN,
     UNEVENNESS,
     Solution,
     plainly_accurate,

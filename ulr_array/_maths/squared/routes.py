@@ -1,6 +1,6 @@
 """Which routes to try for the squared loss, cheapest first."""
 
-from ulr_array._backends import Array, Backend, DType
+from ulr_array._backends import Backend, DType
 from ulr_array._maths import attempts
 from ulr_array._maths.batch import Batch, Layout
 from ulr_array._maths.rows import raise_for_values
@@ -8,6 +8,7 @@ from ulr_array._maths.squared.solve import Route, attempt
 
 SOLVERS = ("auto", "primal", "dual", "orthogonal")
 _ORTHOGONAL_REFINEMENTS = 3
+_FAINT_PENALTY = 2.0**-28  # below which float64 Cholesky fails on raw pixels
 
 
 def _plan(
@@ -18,9 +19,13 @@ def _plan(
     *,
     checked: bool,
     tracked: bool,
-    unpenalised: bool,
+    penalty: float | None,
 ) -> list[Route]:
-    """One route if unchecked. `dtypes` are the arithmetics allowed, narrowest first."""
+    """One route if unchecked. `dtypes` are the arithmetics allowed, narrowest first.
+
+    `penalty` is ridge + prox, if it is known on the host.
+    """
+    unpenalised = penalty == 0
     # Centring takes one dimension from the rows.
     by_shape = "dual" if layout.rows - layout.intercept <= layout.width else "primal"
     system = solver if solver in ("primal", "dual") else by_shape
@@ -28,9 +33,10 @@ def _plan(
     last = Route(
         layout, dtypes[-1], last_system, True, _ORTHOGONAL_REFINEMENTS, False, True, tracked
     )
-    # Deciding a rank takes an SVD, which would stall an accelerator.
-    needs_rank = unpenalised and solver == "auto" and not backend.on_accelerator
-    if solver == "orthogonal" or (needs_rank and not checked):
+    # With no second chance, a faint penalty goes straight to the careful route; but not on an
+    # accelerator, which its factorisations would stall.
+    faint = penalty is not None and penalty < _FAINT_PENALTY and not backend.on_accelerator
+    if solver == "orthogonal" or (faint and solver == "auto" and not checked):
         return [last]
 
     def careful(dtype: DType) -> Route:
@@ -50,22 +56,20 @@ def _plan(
     ]
 
 
-def _is_zero(strength: Array | float, readable: bool) -> bool:
-    return (readable or isinstance(strength, float)) and bool(strength == 0)
-
-
 def solve_squared(
     backend: Backend, layout: Layout, batch: Batch, dtypes: list[DType], solver: str, checked: bool
 ) -> attempts.Attempt:
-    unpenalised = _is_zero(batch.ridge, checked) and _is_zero(batch.prox, checked)
+    strengths, penalty = (batch.ridge, batch.prox), None
+    if checked or all(isinstance(x, float) for x in strengths):
+        penalty = sum(x if isinstance(x, float) else float(backend.detach(x)) for x in strengths)
     tracked = backend.is_tracked(*batch.arrays())
     routes = _plan(
-        backend, layout, dtypes, solver, checked=checked, tracked=tracked, unpenalised=unpenalised
+        backend, layout, dtypes, solver, checked=checked, tracked=tracked, penalty=penalty
     )
     if not checked:
         return backend.run(attempt, routes[0], batch)
     advice = (
-        "use a positive ridge, since the rank may be ambiguous" if unpenalised else "raise ridge"
+        "use a positive ridge, since the rank may be ambiguous" if penalty == 0 else "raise ridge"
     )
     return attempts.first_reliable(
         backend,

@@ -17,7 +17,6 @@ from ulr_array._backends import Array
 from ulr_array._maths.dtypes import limits
 from ulr_array._maths.squared.problem import Problem
 
-STEP_MARGIN = 2.0**2
 # Noise spread over n entries meets one direction with 1/√n of its norm, if it is spread evenly.
 UNEVENNESS = 3.0**2
 # Sums of equal terms, as with binary features, round the same way each time and come near this.
