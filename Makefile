@@ -15,7 +15,7 @@ test: $(DEV)/.ready
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(DEV)/bin/pytest -q -n auto --maxprocesses 4
 
 benchmark: $(DEV)/.ready
-	$(DEV)/bin/python -m validation.benchmark
+	$(DEV)/bin/python -m validation.benchmark $(if $(MNIST),--mnist $(MNIST))
 
 # Installs a built wheel and the repository's git URL, and runs each outside the checkout.
 wheel-check:

@@ -40,7 +40,7 @@ def _tasks(x: Array) -> Any:
 
 @functools.lru_cache(maxsize=32)
 def _remembered(make: Callable[..., Array], *key: Any) -> Array:
-    return make(_BACKEND, *key)
+    return make(NUMPY, *key)
 
 
 def _ones(backend: Backend, n: int, dtype: Any) -> Array:
@@ -87,6 +87,9 @@ class NumPyBackend(Backend):
             return np.vecdot(x.mT, y.mT)[..., None, :]
         return np.einsum("...ij,...ij->...j", x, y)[..., None, :]
 
+    def anywhere(self, condition: Array) -> bool:
+        return bool(np.count_nonzero(condition))
+
     def row_sums(self, x: Array) -> Array:
         return x @ _remembered(_ones, x.shape[-1], x.dtype)  # several times faster than a sum
 
@@ -118,9 +121,11 @@ class NumPyBackend(Backend):
         return lower, succeeded
 
     def cholesky_solve(self, lower: Array, rhs: Array) -> Array:
-        solution = np.empty(rhs.shape, rhs.dtype)
         potrs = _POTRS[lower.dtype.char]
         with _lapack_threads(2 * lower.shape[-1] ** 2 * rhs.shape[-1]):
+            if lower.ndim == 2:
+                return potrs(lower.T, rhs)[0]
+            solution = np.empty(rhs.shape, rhs.dtype)
             for task in _tasks(lower):
                 solution[task] = potrs(lower[task].T, rhs[task])[0]
         return solution
@@ -135,18 +140,14 @@ class SerialNumPyBackend(NumPyBackend):
 
 
 # NumPy follows the standard by itself, and array-api-compat's wrappers cost time on small arrays.
-_BACKEND = NumPyBackend("numpy", np, "cpu")
+NUMPY = NumPyBackend("numpy", np, "cpu")
 SERIAL = SerialNumPyBackend("numpy", np, "cpu")
-
-
-def for_array(x: Array) -> Backend:
-    return _BACKEND
 
 
 def for_device(device: str | None) -> Backend:
     if device not in (None, "cpu"):
         raise ValueError(f"NumPy has no device {device!r}; use 'numpy'")
-    return _BACKEND
+    return NUMPY
 
 
 def devices() -> list[str]:

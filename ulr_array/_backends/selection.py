@@ -9,6 +9,7 @@ from typing import cast
 import array_api_compat
 import numpy as np
 
+from ulr_array._backends.numpy import NUMPY
 from ulr_array._backends.standard import Array, Backend
 
 LIBRARIES = ("numpy", "cupy", "torch", "jax")
@@ -88,7 +89,7 @@ def _backend_of_one(name: str, x: Array) -> Backend:
                 f"{name} is a {type(x).__name__}; pass a plain array, and leave rows out with a "
                 "sample_weight of zero"
             )
-        return cast(Backend, _adapter("numpy").for_array(x))
+        return NUMPY
     for library, kind in (("torch", "Tensor"), ("jax", "Array"), ("cupy", "ndarray")):
         if library in sys.modules and isinstance(x, getattr(sys.modules[library], kind)):
             return cast(Backend, _adapter(library).for_array(x))
@@ -103,6 +104,8 @@ def _backend_of_one(name: str, x: Array) -> Backend:
 
 def backend_of(arrays: dict[str, Array]) -> Backend:
     """The one backend that all these named arrays share."""
+    if all(type(x) is np.ndarray for x in arrays.values()):
+        return NUMPY
     (first, chosen), *others = ((name, _backend_of_one(name, x)) for name, x in arrays.items())
     for name, backend in others:
         if backend.xp is not chosen.xp:

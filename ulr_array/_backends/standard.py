@@ -109,10 +109,14 @@ class Backend:
         finished tasks as they are.
         """
         for _ in range(limit):
-            if may_read and not bool(self.xp.any(unfinished(state))):
+            if may_read and not self.anywhere(unfinished(state)):
                 break
             state = step(state)
         return state
+
+    def anywhere(self, condition: Array) -> bool:
+        """Whether any entry is true. Reads on the host."""
+        return bool(self.xp.any(condition))
 
     def refuse_derivative(self, x: Array, *sources: Array) -> Array:
         """`x`, made to raise if a framework asks how it depends on `sources`."""

@@ -65,11 +65,11 @@ def first_reliable(
     best: Attempt | None = None
     for route in routes:
         latest = attempt(route)
-        if bool(xp.all(latest.reliable)):
+        if not backend.anywhere(~latest.reliable):
             return latest
         if best is None:
             diagnose()
-        elif bool(xp.any(best.reliable & ~latest.reliable)):
+        elif backend.anywhere(best.reliable & ~latest.reliable):
             kept = best.reliable & ~latest.reliable
             pairs = zip(best, latest, strict=True)
             latest = Attempt(*(xp.where(kept, backend.cast(x, y.dtype), y) for x, y in pairs))

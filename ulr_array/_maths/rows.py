@@ -55,7 +55,8 @@ def prepare(backend: Backend, layout: Layout, batch: Batch, dtype: DType) -> Row
         labels = _indices(backend, targets)
         verdicts.append(_everywhere(backend, (labels >= 0) & (labels < layout.outputs)))
         classes = xp.arange(layout.outputs, dtype=labels.dtype, device=backend.device)
-        targets = backend.cast(labels == classes, dtype)
+        # Built class by class: comparing along the long axis is several times faster.
+        targets = backend.cast(labels.mT == classes[:, None], dtype).mT
     else:
         targets = widened(targets)
 

@@ -114,8 +114,7 @@ def run(effort: Effort, mnist: Path | None) -> Iterator[Comparison | str]:
         "`fit_head`, s",
         "Our excess objective",
     ]
-    ridges = [1e-1] if effort is SMOKE else [1e-3, 1 / len(z)]
-    rows = [_fits(z, labels, ridge, effort) for ridge in ridges]
+    rows = [_fits(z, labels, 1e-1 if effort is SMOKE else logistic.RIDGE, effort)]
     yield table(
         f"Converged logistic fit, {len(z):,} rows of {z.shape[1]} learnt features", header, rows
     )

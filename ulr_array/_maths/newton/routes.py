@@ -68,7 +68,7 @@ def _plan(
     def route(dtype: DType, dense: bool, probes: bool) -> Route:
         limit = options.max_iterations or (_OPEN_LIMIT if stops_early else _FIXED_LIMIT)
         tolerance = (
-            4e-6 if dtype == backend.xp.float32 else 1e-9 if layout.dtype != dtype else 1e-14
+            1e-5 if dtype == backend.xp.float32 else 1e-9 if layout.dtype != dtype else 1e-14
         )
         limit = _DENSE_LIMIT if dense else limit
         return Route(layout, dtype, options.loss, damping, dense, tolerance, limit, probes, checked)

@@ -56,4 +56,6 @@ def plainly_accurate(problem: Problem, *errors_and_sizes: tuple[Array, Array]) -
     backend = problem.backend
     allowed = (limits(backend, problem.layout.dtype).tolerance / 2) ** 2
     (error, size), (other_error, other_size) = errors_and_sizes
-    return bool(backend.xp.all((error <= allowed * size) & (other_error <= allowed * other_size)))
+    return not backend.anywhere(
+        ~((error <= allowed * size) & (other_error <= allowed * other_size))
+    )
