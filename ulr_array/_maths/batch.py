@@ -42,6 +42,11 @@ class Layout(NamedTuple):
     intercept: bool
     dtype: DType  # of the value and the head
 
+    @property
+    def unknowns(self) -> int:
+        """The numbers in one task's head."""
+        return (self.width + self.intercept) * self.outputs
+
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:

@@ -65,11 +65,12 @@ def fit_head(
     if tolerance is None:
         tolerance = 1e-9 if layout.dtype == xp.float32 else 1e-15
     # Each iteration on a stream is a pass over it, which a dense Hessian saves.
-    unknowns = (layout.width + layout.intercept) * layout.outputs
-    dense = prefers_dense(backend, layout) if data.in_memory else unknowns <= LARGEST_DENSE // 2
+    dense = (
+        prefers_dense(backend, layout) if data.in_memory else layout.unknowns <= LARGEST_DENSE // 2
+    )
     dense = dense and loss != "squared"  # for which the n × n preconditioner is exact
     dtypes = attempts.arithmetics(backend, layout, precision)
-    if layout.dtype != xp.float32 or loss == "squared":
+    if loss == "squared":
         dtypes = dtypes[-1:]
 
     with backend.full_precision():

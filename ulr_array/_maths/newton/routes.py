@@ -40,7 +40,7 @@ class Options(NamedTuple):
 
 def prefers_dense(backend: Backend, layout: Layout, stops_early: bool = True) -> bool:
     """Whether forming the Hessian costs less than the iterations that it saves."""
-    unknowns = (layout.width + layout.intercept) * layout.outputs
+    unknowns = layout.unknowns
     if backend.on_accelerator:  # where iterations are bound by launches
         affordable = 1e11 if layout.outputs <= 32 else 0.0
     else:
@@ -77,7 +77,7 @@ def _plan(
         return [route(dtypes[-1], dense, dense or pull < _WEAK_PULL)]
     routes = [route(dtype, dense, pull < _WEAK_PULL) for dtype in dtypes]
     routes.append(route(dtypes[-1], dense, True))
-    if solver == "auto" and (layout.width + layout.intercept) * layout.outputs <= LARGEST_DENSE:
+    if solver == "auto" and layout.unknowns <= LARGEST_DENSE:
         routes.append(route(dtypes[-1], True, True))
     return [r for index, r in enumerate(routes) if r not in routes[:index]]
 
