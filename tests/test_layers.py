@@ -1,13 +1,14 @@
 import ast
 import re
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
 import ulr_array as ulr
 
 ROOT = Path(ulr.__file__).parent
-LAYERS = ["_backends", "_maths", "_training", "_cli"]
+LAYERS = ["_backends", "_maths", "_training"]
 
 
 def imports(layer):
@@ -17,7 +18,7 @@ def imports(layer):
                 yield getattr(node, "module", None) or node.names[0].name
 
 
-@pytest.mark.parametrize("layer", LAYERS[:-1])
+@pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_down(layer):
     allowed = tuple(f"ulr_array.{name}" for name in LAYERS[: LAYERS.index(layer) + 1])
     assert [m for m in imports(layer) if m.startswith("ulr_") and not m.startswith(allowed)] == []
@@ -28,4 +29,5 @@ def test_the_mathematics_names_no_backend():
 
 
 def test_every_public_name_is_exported():
-    assert sorted(ulr.__all__) == [name for name in dir(ulr) if not name.startswith("_")]
+    names = [name for name, x in vars(ulr).items() if not isinstance(x, ModuleType)]
+    assert sorted(ulr.__all__) == sorted(name for name in names if not name.startswith("_"))

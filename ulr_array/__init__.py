@@ -5,7 +5,12 @@ from ulr_array._maths.attempts import UnreliableWarning
 from ulr_array._maths.fit_head import fit_head
 from ulr_array._maths.head import Head, Reduced
 from ulr_array._maths.losses import Loss
+from ulr_array._maths.moments.gather import moments
+from ulr_array._maths.moments.record import Moments
 from ulr_array._maths.objective import reduced_objective
+from ulr_array._maths.select_ridge import Selection, select_ridge
+from ulr_array._maths.stateful.state import HeadState, init_head
+from ulr_array._maths.stateful.update import update_head
 from ulr_array._training.feature_maps import MLP, FeatureMap, LinearMap
 from ulr_array._training.loop import Training, train
 from ulr_array._training.model import Model
@@ -23,16 +28,23 @@ __all__ = [
     "Evaluation",
     "FeatureMap",
     "Head",
+    "HeadState",
     "LinearMap",
     "Loss",
     "Model",
+    "Moments",
     "Reduced",
+    "Selection",
     "Training",
     "UnreliableWarning",
     "fit_head",
     "get_backend",
+    "init_head",
     "load",
+    "moments",
     "reduced_objective",
     "save",
+    "select_ridge",
     "train",
+    "update_head",
 ]

@@ -48,6 +48,7 @@ def run_cell(cell: Cell, folder: Path, steps: int) -> dict[str, Any]:
                 classes=len(data.labels or ()),
                 loss="logistic",
                 method=cell.method,
+                memory=0,
                 optimizer=getattr(ulr, cell.optimizer)(cell.rate),
                 steps=steps,
                 batch_size=cell.batch,

@@ -2,7 +2,7 @@
 
 from ulr_array._backends.records import STATIC, Record
 from ulr_array._backends.selection import LIBRARIES, backend_of, describe, get_backend
-from ulr_array._backends.standard import Array, Backend, DType
+from ulr_array._backends.standard import Array, Backend, DType, Workers
 
 __all__ = [
     "LIBRARIES",
@@ -11,6 +11,7 @@ __all__ = [
     "Backend",
     "DType",
     "Record",
+    "Workers",
     "backend_of",
     "describe",
     "get_backend",

@@ -34,6 +34,18 @@ _once = jax.custom_vjp(lambda x: x)
 _once.defvjp(lambda x: (x, x), lambda x, cotangent: (_refused(cotangent, (x,)),))
 
 
+def _pull_back(saved: tuple[Array, Array], cotangent: Array) -> tuple[None, Array, None]:
+    x, gradient = saved
+    cotangent = jnp.expand_dims(cotangent, range(cotangent.ndim, x.ndim)).astype(gradient.dtype)
+    return None, _refused((cotangent * gradient).astype(x.dtype), (x,)), None
+
+
+_with_gradient = jax.custom_vjp(lambda value, x, gradient: value)
+_with_gradient.defvjp(
+    lambda value, x, gradient: (_with_gradient(value, x, gradient), (x, gradient)), _pull_back
+)
+
+
 class JaxBackend(Backend):
     """A device of None leaves placement to JAX, which keeps results beside their inputs."""
 
@@ -100,6 +112,9 @@ class JaxBackend(Backend):
 
     def differentiable_once(self, x: Array) -> Array:
         return _once(x)
+
+    def with_gradient(self, value: Array, x: Array, gradient: Array) -> Array:
+        return _with_gradient(value, x, gradient)
 
     def cholesky(self, owned: Array) -> tuple[Array, Array]:
         lower = jnp.linalg.cholesky(owned, symmetrize_input=False)

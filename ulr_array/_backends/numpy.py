@@ -90,6 +90,9 @@ class NumPyBackend(Backend):
     def anywhere(self, condition: Array) -> bool:
         return bool(np.count_nonzero(condition))
 
+    def surely(self, condition: Array) -> bool:
+        return bool(condition)
+
     def row_sums(self, x: Array) -> Array:
         return x @ _remembered(_ones, x.shape[-1], x.dtype)  # several times faster than a sum
 

@@ -16,6 +16,10 @@ _registered: set[tuple[str, type]] = set()
 class Record:
     """Base of frozen dataclasses whose fields are arrays, other records, or marked `STATIC`."""
 
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        self.__dict__.update(fields)
+        Record.__post_init__(self)  # an unpickled record may be the first of its kind
+
     def __post_init__(self) -> None:
         for framework in ("jax", "torch"):
             module = sys.modules.get(framework)

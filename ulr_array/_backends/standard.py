@@ -7,8 +7,8 @@ Matrices are the last two axes; any axes before them are independent tasks.
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -19,9 +19,23 @@ DType: TypeAlias = Any
 Result = TypeVar("Result")
 
 NO_DERIVATIVE = (
-    "for losses other than 'squared', only the first derivative of `value` is available; "
-    "detach the head, `grad` and `data_loss` before using them in what you differentiate"
+    "only the first derivative of `value` is available here; detach the head, `grad` and "
+    "`data_loss` before using them in what you differentiate. For the squared loss, "
+    "reduced_objective and solve_head have every derivative"
 )
+# Workers vote on ending a loop this seldom, so that most iterations cost them one sum.
+_VOTE_EVERY = 4
+
+
+class Workers(Protocol):
+    """Processes that each hold some of a batch's rows, and make the same calls in turn."""
+
+    @property
+    def count(self) -> int: ...
+
+    def sum(self, x: Array) -> Array: ...
+
+    def max(self, x: Array) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -32,11 +46,13 @@ class Backend:
         name: The name that `get_backend` takes, such as "numpy" or "torch:cuda".
         xp: The Array API namespace.
         device: The device on which `asarray` places arrays.
+        workers: Who else holds rows of the batch; None for a process on its own.
     """
 
     name: str
     xp: Any
     device: Any
+    workers: Workers | None = field(default=None, repr=False)
 
     def asarray(self, x: Any, dtype: DType = None) -> Array:
         """Return `x`, an array of this library or anything NumPy reads, on this device."""
@@ -108,15 +124,21 @@ class Backend:
         The loop ends once nothing is `unfinished`, if that can be known. So a step must leave
         finished tasks as they are.
         """
-        for _ in range(limit):
-            if may_read and not self.anywhere(unfinished(state)):
+        for index in range(limit):
+            asks = may_read and (self.workers is None or index % _VOTE_EVERY == 1)
+            if asks and not self.anywhere(unfinished(state)):
                 break
             state = step(state)
         return state
 
     def anywhere(self, condition: Array) -> bool:
-        """Whether any entry is true. Reads on the host."""
-        return bool(self.xp.any(condition))
+        """Whether any entry is true, on any worker. Reads on the host."""
+        found = self.xp.any(condition)
+        return bool(found if self.workers is None else self.count_across(found))
+
+    def surely(self, condition: Array) -> bool:
+        """True only if a lone boolean is true and costs nothing to look at. For short cuts."""
+        return False
 
     def refuse_derivative(self, x: Array, *sources: Array) -> Array:
         """`x`, made to raise if a framework asks how it depends on `sources`."""
@@ -126,6 +148,13 @@ class Backend:
         """`x`, made to raise if a framework takes a second derivative through it."""
         return x
 
+    def with_gradient(self, value: Array, x: Array, gradient: Array) -> Array:
+        """A detached `value`, given this gradient in `x` and made to raise for a second one.
+
+        The value's axes are the first axes of `x`.
+        """
+        return value
+
     def stand_in(self, operations: float, *arrays: Array) -> "Backend | None":
         """A backend that is faster for this much work on `to_numpy` of these readable arrays."""
         return None
@@ -133,6 +162,43 @@ class Backend:
     def constant(self, make: Callable[..., Array], *key: Any) -> Array:
         """`make(self, *key)`, which the backend may remember. The caller must not change it."""
         return make(self, *key)
+
+    # Rows that are spread over workers. On one worker these change nothing.
+
+    def among(self, workers: Workers | None) -> "Backend":
+        if workers is None and self.workers is None:
+            return self
+        return type(self)(self.name, self.xp, self.device, workers)
+
+    def across(self, x: Array) -> Array:
+        """The sum of `x` over the workers."""
+        return x if self.workers is None else self.workers.sum(x)
+
+    def each_across(self, *arrays: Array) -> tuple[Array, ...]:
+        """`across` for arrays of one dtype, in one exchange."""
+        if self.workers is None:
+            return arrays
+        summed = self.across(self.xp.concat([self.xp.reshape(x, (-1,)) for x in arrays]))
+        parts, start = [], 0
+        for x in arrays:
+            stop = start + math.prod(x.shape)
+            parts.append(self.xp.reshape(summed[start:stop], x.shape))
+            start = stop
+        return tuple(parts)
+
+    def count_across(self, condition: Array) -> Array:
+        """On how many workers each entry is true."""
+        return self.across(self.cast(condition, self.xp.float32))
+
+    def column_max(self, x: Array) -> Array:
+        """The largest entry of each column on any worker, (..., 1, columns), detached."""
+        largest = self.detach(self.xp.max(x, axis=-2, keepdims=True))
+        return largest if self.workers is None else self.workers.max(largest)
+
+    def everywhere(self, condition: Array) -> Array:
+        """Whether each matrix is true throughout, on every worker, shaped (..., 1, 1)."""
+        holds = self.xp.all(condition, axis=(-2, -1), keepdims=True)
+        return holds if self.workers is None else self.count_across(~holds) == 0
 
     # Arithmetic.
 

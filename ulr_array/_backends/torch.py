@@ -11,7 +11,8 @@ import torch
 from torch.autograd import forward_ad
 
 from ulr_array._backends.numpy import SERIAL
-from ulr_array._backends.standard import NO_DERIVATIVE, Array, Backend, DType
+from ulr_array._backends.standard import Array, Backend, DType
+from ulr_array._backends.torch_derivatives import Once, Refused, WithGradient
 
 # Measured on x86 with MKL.
 _SMALL_PROBLEM = 5e7
@@ -20,7 +21,7 @@ _GRAM_BLOCK = 128
 _GRAM_MOST_BLOCKS = 6
 
 
-def _is_transformed(x: Array) -> bool:
+def is_transformed(x: Array) -> bool:
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(x))
 
 
@@ -34,46 +35,6 @@ def _ieee_products(settings: Any) -> Iterator[None]:
         settings.fp32_precision = before
 
 
-class _Refused(torch.autograd.Function):  # type: ignore[misc]
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Array, source: Array) -> Array:
-        return x.clone()
-
-    @staticmethod
-    def setup_context(context: Any, inputs: Any, output: Array) -> None:
-        pass
-
-    @staticmethod
-    def backward(context: Any, upstream: Array) -> tuple[Array, None]:
-        if not torch.compiler.is_compiling():
-            raise NotImplementedError(NO_DERIVATIVE)
-        # A compiled graph holds every backward pass, and sends zeros down the unused ones.
-        torch._assert_async((upstream == 0).all(), NO_DERIVATIVE)
-        return upstream, None
-
-
-class _Once(torch.autograd.Function):  # type: ignore[misc]
-    """Unlike torch's `once_differentiable`, this also raises under nested `torch.func.grad`."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Array) -> Array:
-        return x.view_as(x)
-
-    @staticmethod
-    def setup_context(context: Any, inputs: Any, output: Array) -> None:
-        context.save_for_backward(*inputs)
-
-    @staticmethod
-    def backward(context: Any, upstream: Array) -> Array:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-            return upstream
-        return _Refused.apply(upstream, context.saved_tensors[0])
-
-
 class TorchBackend(Backend):
     def asarray(self, x: Any, dtype: DType = None) -> Array:
         if not isinstance(x, torch.Tensor):
@@ -81,6 +42,8 @@ class TorchBackend(Backend):
             x = np.asarray(x)
             shareable = x.flags.writeable and min(x.strides, default=0) >= 0
             x = torch.from_numpy(x if shareable else x.copy())
+        if dtype is None and x.device == self.device:
+            return x
         return x.to(device=self.device, dtype=dtype)
 
     def to_numpy(self, x: Array) -> np.ndarray[Any, Any]:
@@ -108,13 +71,13 @@ class TorchBackend(Backend):
             return False
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return False
-        return not any(map(_is_transformed, arrays))
+        return not any(map(is_transformed, arrays))
 
     def is_tracked(self, *arrays: Array) -> bool:
         if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
             return True
         recording = torch.is_grad_enabled()
-        return any((recording and x.requires_grad) or _is_transformed(x) for x in arrays)
+        return any((recording and x.requires_grad) or is_transformed(x) for x in arrays)
 
     def detach(self, x: Array) -> Array:
         return x.detach()
@@ -134,14 +97,21 @@ class TorchBackend(Backend):
         return scope
 
     def refuse_derivative(self, x: Array, *sources: Array) -> Array:
-        return _Refused.apply(x, sum(source.sum() for source in sources))
+        return Refused.apply(x, sum(source.sum() for source in sources))
 
     def differentiable_once(self, x: Array) -> Array:
-        return _Once.apply(x)
+        return Once.apply(x)
+
+    def with_gradient(self, value: Array, x: Array, gradient: Array) -> Array:
+        return WithGradient.apply(value, x, gradient)
 
     def stand_in(self, operations: float, *arrays: Array) -> Backend | None:
         # Small problems are bound by the cost of each call, and NumPy's is under half of torch's.
-        if operations > _SMALL_PROBLEM or self.on_accelerator or self.is_tracked(*arrays):
+        if self.workers is not None or self.on_accelerator or self.is_tracked(*arrays):
+            return None
+        # A mode that records torch's operations would miss NumPy's.
+        watched = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+        if operations > _SMALL_PROBLEM or watched:
             return None
         return SERIAL if all(type(x) is torch.Tensor for x in arrays) else None
 

@@ -60,7 +60,12 @@ def _parser() -> argparse.ArgumentParser:
     option("--widths", [256, 128], "of the hidden layers", type=count, nargs="+", metavar="N")
     option("--steps", 1200, "batches to train on", type=count, metavar="N")
     option("--batch-size", 512, "rows in a batch", type=count, metavar="N")
-    option("--ridge", 1e-3, "penalty on the head", type=amount, metavar="X")
+    train.add_argument(
+        "--ridge",
+        type=amount,
+        metavar="X",
+        help="fix the penalty on the head, and solve each batch alone (default: self-tuning)",
+    )
     option("--mu", 0.0, "penalty on the hidden layers", type=amount, metavar="X")
     option(
         "--seed", 0, "for the first weights and the batches", type=_number(int, False), metavar="N"

@@ -43,7 +43,7 @@ class Bound(NamedTuple):
 
 
 def vanishes(backend: Backend, x: Array) -> Array:
-    return backend.xp.all(x == 0, axis=(-2, -1), keepdims=True)
+    return backend.everywhere(x == 0)
 
 
 def chirp(backend: Backend, rows: int, columns: int, dtype: DType) -> Array:

@@ -1,5 +1,6 @@
 """Trying routes in turn until one is reliable, and saying so when none is."""
 
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,14 @@ from ulr_array._maths.batch import Layout, check_choice
 
 class UnreliableWarning(RuntimeWarning):
     """A result could not be shown to meet the error bound."""
+
+
+def warn(message: str) -> None:
+    """Give an `UnreliableWarning` that points at the first caller outside this library."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("ulr_array."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UnreliableWarning, stacklevel=level)
 
 
 class Attempt(NamedTuple):
@@ -34,7 +43,8 @@ def arithmetics(backend: Backend, layout: Layout, precision: str) -> list[DType]
                 "or use precision='auto'"
             )
         return [xp.float32]
-    if not backend.has_true_float32 or precision == "float64":
+    shared = backend.workers is not None and precision == "auto"
+    if not backend.has_true_float32 or precision == "float64" or shared:
         return [xp.float64]
     if precision == "float32":
         return [xp.float32]
@@ -75,13 +85,11 @@ def first_reliable(
             latest = Attempt(*(xp.where(kept, backend.cast(x, y.dtype), y) for x, y in pairs))
         best = latest
     assert best is not None
-    failed = int(xp.count_nonzero(~best.reliable))
-    if failed:
+    if backend.anywhere(~best.reliable):
+        failed = int(xp.count_nonzero(~best.reliable))
         which = f" for {failed} of the tasks" if routes[0].layout.tasks else ""
-        warnings.warn(
+        warn(
             f"the solve could not be shown to meet its error bound{which}, so `reliable` is "
-            f"false: {remedy}",
-            UnreliableWarning,
-            stacklevel=4,
+            f"false: {remedy}"
         )
     return best

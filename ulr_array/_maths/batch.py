@@ -34,7 +34,7 @@ class Layout(NamedTuple):
     """What is known of a batch without reading a value."""
 
     tasks: tuple[int, ...]
-    rows: int
+    rows: int  # among workers, the sum to which the weights of all their rows are scaled
     width: int
     outputs: int
     has_labels: bool
@@ -74,7 +74,7 @@ def check_amount(name: str, value: Any) -> float:
     return float(value)
 
 
-def _strength(name: str, value: Any) -> Array | float:
+def check_strength(name: str, value: Any) -> Array | float:
     if isinstance(value, numbers.Real) or not hasattr(value, "shape"):
         return check_amount(name, value)
     if tuple(value.shape) != ():
@@ -126,11 +126,15 @@ def pool(
     prox: Array | float = 0.0,
     expansion: Array | None = None,
     task_axes: int = 0,
+    may_be_empty: bool = False,
 ) -> tuple[Backend, Layout, Batch]:
-    """Raise for anything wrong that needs no value to be read, and pool the leading axes."""
+    """Raise for anything wrong that needs no value to be read, and pool the leading axes.
+
+    A batch that may be empty, and is, gets one row of zero weight.
+    """
     check_flag("intercept", intercept)
     task_axes = check_count("task_axes", task_axes, 0)
-    ridge, prox = _strength("ridge", ridge), _strength("prox", prox)
+    ridge, prox = check_strength("ridge", ridge), check_strength("prox", prox)
     named = {"features": features, "targets": targets}
     optional = {"sample_weight": sample_weight, "expansion": expansion}
     named |= {name: x for name, x in optional.items() if x is not None}
@@ -145,7 +149,8 @@ def pool(
     dtypes = {name: float_dtype(backend, name, x) for name, x in named.items()}
 
     shape = tuple(features.shape)
-    if len(shape) < task_axes + 2 or 0 in shape:
+    needed = (*shape[:task_axes], *shape[-1:]) if may_be_empty else shape
+    if len(shape) < task_axes + 2 or 0 in needed:
         raise ValueError(
             f"features has shape {shape}; with task_axes={task_axes} it needs at least "
             f"{task_axes + 2} axes, none empty: (..., rows, features)"
@@ -176,7 +181,31 @@ def pool(
     batch = Batch(
         features, targets, sample_weight, ridge, prox, previous_weight, previous_bias, expansion
     )
+    if m == 0:
+        return backend, layout._replace(rows=1), _padded(backend, weighted(backend, layout, batch))
     return backend, layout, batch
+
+
+def weighted(backend: Backend, layout: Layout, batch: Batch) -> Batch:
+    """The batch with weights, even if they are all one."""
+    if batch.weights is not None:
+        return batch
+    return batch._replace(weights=backend.xp.ones_like(batch.features[..., :1], dtype=layout.dtype))
+
+
+def _padded(backend: Backend, empty: Batch) -> Batch:
+    def padded(x: Array) -> Array:
+        # Joined to the empty array, so that a framework's backward pass still reaches it.
+        shape = (*x.shape[:-2], 1, x.shape[-1])
+        row = backend.xp.zeros(shape, dtype=x.dtype, device=backend.device)
+        return backend.xp.concat([x, row], axis=-2)
+
+    return empty._replace(
+        features=padded(empty.features),
+        targets=padded(empty.targets),
+        weights=padded(empty.weights),
+        expansion=None if empty.expansion is None else padded(empty.expansion),
+    )
 
 
 def hand_over(

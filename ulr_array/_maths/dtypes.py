@@ -46,3 +46,11 @@ def float_dtype(backend: Backend, name: str, x: Array) -> DType:
 def wider(backend: Backend, *dtypes: DType) -> DType:
     xp = backend.xp
     return xp.float32 if all(dtype == xp.float32 for dtype in dtypes) else xp.float64
+
+
+def widest(backend: Backend) -> DType:
+    return backend.xp.float64 if backend.has_float64 else backend.xp.float32
+
+
+def dtype_name(backend: Backend, dtype: DType) -> str:
+    return "float32" if dtype == backend.xp.float32 else "float64"

@@ -57,6 +57,10 @@ class RowLoss:
     def expand(self, backend: Backend, x: Array, y: Array) -> Expansion:
         return Expansion(x - y, lambda v: v, backend.xp.ones_like(x[..., :1]))
 
+    def safe_curvature(self, backend: Backend, expansion: Expansion) -> Array:
+        """(m, 1): the curvature, raised where it vanishes on a row that is confidently wrong."""
+        return expansion.curvature
+
 
 class Multinomial(RowLoss):
     """−Σ_c y_c log p_c for p = softmax(x). With t = Σ y_c, which is 1 up to rounding, its
@@ -100,6 +104,10 @@ class Multinomial(RowLoss):
         curvature = backend.row_sums(expected * (1 - p)) / (x.shape[-1] - 1)
         return Expansion(settle(expected - y), product, curvature, settle)
 
+    def safe_curvature(self, backend: Backend, expansion: Expansion) -> Array:
+        squares = backend.row_sums(expansion.gradient**2) / (2 * expansion.gradient.shape[-1] - 2)
+        return backend.xp.maximum(expansion.curvature, squares)
+
 
 class Binary(RowLoss):
     """Σ_c −y_c log σ(x_c) − (1 − y_c) log σ(−x_c): one independent label in each column."""
@@ -120,6 +128,10 @@ class Binary(RowLoss):
         hessian = unlikely * (1 - unlikely)
         gradient = xp.where(x > 0, (1 - y) - unlikely, unlikely - y)
         return Expansion(gradient, lambda v: hessian * v, backend.row_sums(hessian) / x.shape[-1])
+
+    def safe_curvature(self, backend: Backend, expansion: Expansion) -> Array:
+        squares = backend.row_sums(expansion.gradient**2) / (2 * expansion.gradient.shape[-1])
+        return backend.xp.maximum(expansion.curvature, squares)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """`reduced_objective`: check the arguments, choose the routes, shape the results."""
 
 import math
+from typing import Any
 
-from ulr_array._backends import Array, Backend, DType
+from ulr_array._backends import Array, Backend, DType, Workers
 from ulr_array._maths import attempts
 from ulr_array._maths.batch import Layout, check_choice, check_flag, hand_over, pool
 from ulr_array._maths.dtypes import is_float
@@ -10,6 +11,7 @@ from ulr_array._maths.head import Head, Reduced
 from ulr_array._maths.losses import Loss, row_loss
 from ulr_array._maths.newton import routes as newton
 from ulr_array._maths.squared import routes as squared
+from ulr_array._maths.together import pool_among
 
 
 def reduced_objective(
@@ -73,6 +75,44 @@ def reduced_objective(
         TypeError, ValueError: For wrong shapes, dtypes, devices or options; with `check`, also
             for NaN, infinity, labels out of range, and negative or all-zero weights.
     """
+    return objective_among(
+        None,
+        features,
+        targets,
+        ridge,
+        loss=loss,
+        classes=classes,
+        sample_weight=sample_weight,
+        intercept=intercept,
+        previous=previous,
+        prox=prox,
+        expansion=expansion,
+        task_axes=task_axes,
+        solver=solver,
+        precision=precision,
+        check=check,
+        safeguard=safeguard,
+        damping=damping,
+        max_iterations=max_iterations,
+    )
+
+
+def objective_among(
+    workers: Workers | None,
+    features: Array,
+    targets: Array,
+    ridge: Array | float,
+    *,
+    loss: str | Loss = "squared",
+    solver: str = "auto",
+    precision: str = "auto",
+    check: bool = True,
+    safeguard: bool = False,
+    damping: float | None = None,
+    max_iterations: int | None = None,
+    **data: Any,
+) -> Reduced:
+    """`reduced_objective` of all the workers' rows. `grad` is for this worker's."""
     check_flag("check", check)
     options = newton.Options.of(row_loss(loss), safeguard, damping, max_iterations)
     closed_form = isinstance(loss, str) and loss == "squared"
@@ -82,23 +122,18 @@ def reduced_objective(
             "safeguard and max_iterations belong to the Newton step, and loss='squared' is solved "
             "exactly; leave them out"
         )
-    if not closed_form and previous is None:
+    if not closed_form and data.get("previous") is None:
         raise ValueError(
             "previous is required for losses other than 'squared': pass the last head, or start "
             "from fit_head or from zeros"
         )
-    backend, layout, batch = pool(
-        features,
-        targets,
-        ridge=ridge,
-        classes=classes,
-        sample_weight=sample_weight,
-        intercept=intercept,
-        previous=previous,
-        prox=prox,
-        expansion=expansion,
-        task_axes=task_axes,
-    )
+    if workers is None:
+        backend, layout, batch = pool(features, targets, ridge=ridge, **data)
+    else:
+        settings = (type(options.loss), *options[1:], solver, precision)
+        backend, layout, batch = pool_among(
+            workers, check, settings, features, targets, ridge=ridge, **data
+        )
     options.loss.check_layout(layout)
     arrays = batch.arrays()
     checked = check and backend.is_readable(*arrays)
@@ -115,7 +150,7 @@ def reduced_objective(
         result = newton.solve_newton(backend, layout, batch, dtypes, solver, checked, options)
     if backend is not caller:
         result = attempts.Attempt(*map(caller.asarray, result))
-    return _shape_like(caller, results, features, result)
+    return shape_like(caller, results, features, result)
 
 
 def _shaped(backend: Backend, x: Array, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -132,15 +167,16 @@ def shaped_head(backend: Backend, layout: Layout, weight: Array, bias: Array) ->
     )
 
 
-def _shape_like(
+def shape_like(
     backend: Backend, layout: Layout, features: Array, result: attempts.Attempt
 ) -> Reduced:
     grad_dtype = features.dtype if is_float(backend, features) else layout.dtype
+    grad = result.grad[..., :0, :] if 0 in features.shape else result.grad  # without the padding
     with backend.full_precision():
         return Reduced(
             value=_shaped(backend, result.value, layout.tasks, layout.dtype),
             data_loss=_shaped(backend, result.data_loss, layout.tasks, layout.dtype),
-            grad=_shaped(backend, result.grad, tuple(features.shape), grad_dtype),
+            grad=_shaped(backend, grad, tuple(features.shape), grad_dtype),
             head=shaped_head(backend, layout, result.weight, result.bias),
             reliable=backend.xp.reshape(result.reliable, layout.tasks),
         )

@@ -21,10 +21,6 @@ class Rows(NamedTuple):
     valid: Array | bool  # (1, 1)
 
 
-def _everywhere(backend: Backend, condition: Array) -> Array:
-    return backend.xp.all(condition, axis=(-2, -1), keepdims=True)
-
-
 def _indices(backend: Backend, labels: Array) -> Array:
     # Narrow types would wrap when compared with the number of classes.
     xp = backend.xp
@@ -44,16 +40,17 @@ def prepare(backend: Backend, layout: Layout, batch: Batch, dtype: DType) -> Row
     if weights is not None:
         weights = widened(weights)
         live = weights != 0
-        verdicts.append(_everywhere(backend, weights >= 0))
-        weights = weights / backend.detach(xp.max(weights, axis=-2, keepdims=True))
-        weights = backend.cast(weights / xp.mean(weights, axis=-2, keepdims=True), dtype)
+        verdicts.append(backend.everywhere(weights >= 0))
+        weights = weights / backend.column_max(weights)
+        weights = weights * (layout.rows / backend.across(backend.total(weights)))
+        weights = backend.cast(weights, dtype)
         features = xp.where(live, features, xp.zeros_like(features[..., :1, :1]))
         targets = xp.where(live, targets, xp.zeros_like(targets[..., :1, :1]))
     if features.dtype == xp.float32 and is_integer(backend, batch.features):
-        verdicts.append(_everywhere(backend, xp.abs(features) < 2.0**24))  # held exactly
+        verdicts.append(backend.everywhere(xp.abs(features) < 2.0**24))  # held exactly
     if layout.has_labels:
         labels = _indices(backend, targets)
-        verdicts.append(_everywhere(backend, (labels >= 0) & (labels < layout.outputs)))
+        verdicts.append(backend.everywhere((labels >= 0) & (labels < layout.outputs)))
         classes = xp.arange(layout.outputs, dtype=labels.dtype, device=backend.device)
         # Built class by class: comparing along the long axis is several times faster.
         targets = backend.cast(labels.mT == classes[:, None], dtype).mT
@@ -72,7 +69,9 @@ def prepare(backend: Backend, layout: Layout, batch: Batch, dtype: DType) -> Row
     return Rows(features, targets, weights, strengths[0], strengths[1], valid)
 
 
-def raise_for_values(backend: Backend, layout: Layout, batch: Batch) -> None:
+def raise_for_values(
+    backend: Backend, layout: Layout, batch: Batch, may_be_empty: bool = False
+) -> None:
     """Raise ValueError if a value is one that no solver could accept. Reads on the host."""
     xp = backend.xp
 
@@ -90,7 +89,7 @@ def raise_for_values(backend: Backend, layout: Layout, batch: Batch) -> None:
         refuse("sample_weight", ~xp.isfinite(weights), "NaN or infinity", "weights must be finite")
         refuse("sample_weight", weights < 0, "negative weights", "weights must be at least 0")
         live = weights != 0
-        if not bool(xp.all(xp.any(live, axis=-2))):
+        if not may_be_empty and not bool(xp.all(xp.any(live, axis=-2))):
             raise ValueError("sample_weight is all zero; each task needs a row of positive weight")
     numbers = {"features": batch.features}
     if batch.expansion is not None:

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ulr_array._backends import Backend
+from ulr_array._backends import Array, Backend
 from ulr_array._maths.batch import Batch, Layout, pool
+from ulr_array._maths.dtypes import widest
 
 
 class Part(NamedTuple):
@@ -16,41 +17,71 @@ class Part(NamedTuple):
         if self.batch.weights is None:
             return float(self.layout.rows)
         backend = self.backend
-        widest = backend.xp.float64 if backend.has_float64 else backend.xp.float32
-        return float(backend.xp.sum(backend.cast(self.batch.weights, widest)))
+        return float(backend.xp.sum(backend.cast(self.batch.weights, widest(backend))))
+
+
+def check_batches(batches: Any) -> None:
+    if hasattr(batches, "shape"):
+        raise TypeError("targets is missing; pass features and targets, or batches of both")
+    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+        raise TypeError(f"batches must be a re-iterable; got {type(batches).__name__}")
+    if isinstance(batches, Iterator):
+        raise TypeError(
+            f"batches is a {type(batches).__name__}, which can be read only once; pass a "
+            "list, a DataLoader, or any object whose __iter__ starts again"
+        )
 
 
 class Stream:
-    """Checks each batch as `reduced_objective` would, and that every pass has the same rows."""
+    """Checks each batch as `reduced_objective` would, and that every pass has the same rows.
+
+    Attributes:
+        backend, layout: Of the first batch, once one has been read.
+        previous: The weight and bias of that option, as matrices.
+    """
+
+    backend: Backend
+    layout: Layout
+    previous: tuple[Array, Array] | None = None
 
     def __init__(self, batches: Any, **options: Any) -> None:
-        if hasattr(batches, "shape"):
-            raise TypeError("targets is missing; pass features and targets, or batches of both")
-        if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
-            raise TypeError(f"batches must be a re-iterable; got {type(batches).__name__}")
-        if isinstance(batches, Iterator):
-            raise TypeError(
-                f"batches is a {type(batches).__name__}, which can be read only once; pass a "
-                "list, a DataLoader, or any object whose __iter__ starts again"
-            )
+        check_batches(batches)
         self._batches, self._options = batches, options
-        self._first: tuple[Backend, Layout] | None = None
         self._rows: int | None = None
 
-    def _part(self, item: Any) -> Part:
-        features, targets, *weights = item
-        sample_weight = weights[0] if weights else None
+    @property
+    def has_begun(self) -> bool:
+        return hasattr(self, "layout")
+
+    def admit(self, features: Array, targets: Array, sample_weight: Array | None = None) -> Part:
         backend, layout, batch = pool(
-            features, targets, sample_weight=sample_weight, **self._options
+            features, targets, sample_weight=sample_weight, may_be_empty=True, **self._options
         )
-        first_backend, first = self._first = self._first or (backend, layout)
-        if backend != first_backend or layout._replace(rows=0) != first._replace(rows=0):
+        if not backend.is_readable(*batch.arrays()):
+            raise ValueError(
+                "fit_head reads values to decide when to stop, so it cannot be traced; use "
+                "reduced_objective for single steps"
+            )
+        batch = batch.map(backend.detach)
+        if not self.has_begun:
+            self.backend, self.layout = backend, layout
+            if batch.previous_weight is not None:
+                self.previous = batch.previous_weight, batch.previous_bias
+        first = self.layout
+        if backend != self.backend or layout._replace(rows=0) != first._replace(rows=0):
             raise ValueError(
                 f"every batch must match the first, which has {first.width} {first.dtype} features "
-                f"and {first.outputs} outputs on {first_backend.name}; got {layout.width} "
+                f"and {first.outputs} outputs on {self.backend.name}; got {layout.width} "
                 f"{layout.dtype} features and {layout.outputs} outputs on {backend.name}"
             )
-        return Part(backend, layout, batch.map(backend.detach))
+        return Part(backend, layout, batch)
+
+    def require_weight(self, total: Array) -> float:
+        """The total weight of every worker's pass, which must be positive."""
+        if not float(total) > 0:
+            cause = "sample_weight is all zero" if self._rows else "features has no rows"
+            raise ValueError(f"{cause}; a head needs a row of positive weight")
+        return float(total)
 
     def __iter__(self) -> Iterator[Part]:
         rows = 0
@@ -61,7 +92,7 @@ class Stream:
                     f"sample_weight); got {type(item).__name__}"
                 )
             if 0 not in tuple(getattr(item[0], "shape", ()))[:-1]:
-                part = self._part(item)
+                part = self.admit(*item)
                 rows += part.layout.rows
                 yield part
         if self._rows not in (None, rows):
@@ -69,6 +100,4 @@ class Stream:
                 f"batches gave {self._rows} rows on one pass and {rows} on the next; it must give "
                 "the same rows every time"
             )
-        if rows == 0:
-            raise ValueError("features has no rows; a head needs at least one")
         self._rows = rows

@@ -18,6 +18,8 @@ from ulr_array._training.objective import Objective
 from ulr_array._training.optimizers import Adam, Optimizer
 from ulr_array._training.run import Evaluation, Run
 
+_FIXED_RIDGE = 1e-3
+
 
 class Training(NamedTuple):
     model: Model
@@ -38,8 +40,9 @@ def train(
     schedule: str = "cosine",
     steps: int = 1000,
     batch_size: int = 512,
-    ridge: float = 1e-3,
-    prox: float = 0.0,
+    ridge: float | None = None,
+    prox: float | None = None,
+    memory: float | str | None = None,
     mu: float = 0.0,
     params: Params | None = None,
     first_head: str | None = None,
@@ -54,10 +57,13 @@ def train(
         feature_map: An `MLP`, a `LinearMap`, or your own `FeatureMap`.
         inputs: (n, ...). Training runs on this array's library and device.
         targets: (n,) or (n, k); integer labels with `classes`.
-        classes, loss, ridge, prox: As in `reduced_objective`. "plain" ignores `prox`.
-        method: "ulr" solves the head on each batch, by the safeguarded step for losses other
-            than the squared one. "paper" is Algorithm 1 exactly, line 5 included. "plain" moves
-            the head with the optimiser, like any other layer.
+        classes, loss: As in `reduced_objective`.
+        method: "ulr" solves the head. "paper" is Algorithm 1 exactly, line 5 included. "plain"
+            moves the head with the optimiser, like any other layer, and ignores `prox`.
+        ridge, prox, memory: With none of these, "ulr" uses the self-tuning head of `init_head`.
+            A `ridge` or a `prox` alone, or `memory=0`, solves each batch by itself, by the
+            safeguarded step for losses other than the squared one; there `ridge` defaults to 1e-3
+            and `prox` to 0. Add `memory="auto"`, or a positive one, to fix only some choices.
         optimizer: `Adam()`, the default, or `SGD()`.
         schedule: "cosine" takes the learning rate to zero; "constant" keeps it.
         steps: The number of batches.
@@ -67,6 +73,7 @@ def train(
         first_head: "fitted" is the best head for the first features, as in the paper; "random" is
             drawn as for an ordinary layer. The default is "fitted" for the squared loss and for
             "paper". Otherwise it is "random", under which larger learning rates are stable.
+            The self-tuning head needs neither, and by default starts from zero.
         seed: Fixes the parameters drawn and the batches, alike on every backend.
         holdout: Inputs and targets to evaluate at the end.
         evaluate_every: Also evaluate the hold-out at step 0 and at this interval.
@@ -77,8 +84,11 @@ def train(
     """
     check_choice("method", method, ("ulr", "paper", "plain"))
     check_choice("schedule", schedule, ("cosine", "constant"))
-    first_head = first_head or ("fitted" if method == "paper" or loss == "squared" else "random")
-    check_choice("first_head", first_head, ("fitted", "random"))
+    objective, overrides = _head_settings(loss, classes, method, ridge, prox, memory)
+    if overrides is None and (method == "plain" or loss != "squared" or objective.prox > 0):
+        fitted = method == "paper" or loss == "squared"
+        first_head = first_head or ("fitted" if fitted else "random")
+    check_choice("first_head", first_head or "fitted", ("fitted", "random"))
     steps, batch_size = check_count("steps", steps, 0), check_count("batch_size", batch_size, 1)
     if evaluate_every is not None:
         check_count("evaluate_every", evaluate_every, 1)
@@ -86,7 +96,6 @@ def train(
             raise ValueError("evaluate_every needs holdout=(inputs, targets) to evaluate on")
     if optimizer is not None and not hasattr(optimizer, "direction"):
         raise TypeError(f"optimizer must be Adam(...) or SGD(...); got {optimizer!r}")
-    objective = Objective(loss, classes, check_amount("ridge", ridge), check_amount("prox", prox))
     backend = _check_data(objective, "", inputs, targets)
     if holdout is not None:
         backend_of({"inputs": inputs, "holdout inputs": holdout[0]})
@@ -96,7 +105,14 @@ def train(
     params_rng, batch_rng = np.random.default_rng(seed).spawn(2)
     params = _first_params(backend, feature_map, params, inputs, params_rng)
     run = Run(
-        backend, feature_map, objective, method, optimizer or Adam(), check_amount("mu", mu), params
+        backend,
+        feature_map,
+        objective,
+        method,
+        optimizer or Adam(),
+        check_amount("mu", mu),
+        params,
+        overrides,
     )
 
     started, paused = time.perf_counter(), 0.0
@@ -108,13 +124,10 @@ def train(
         return time.perf_counter() - started - paused
 
     with backend.full_precision():
-        if method == "plain" or loss != "squared" or prox > 0:
-            fitted = first_head == "fitted"
-            run.head = (
-                run.refit(inputs, targets).head
-                if fitted
-                else run.draw_head(inputs, targets, params_rng)
-            )
+        if first_head == "fitted":
+            run.head = run.fit_first_head(inputs, targets)
+        elif first_head == "random":
+            run.head = run.draw_head(inputs, targets, params_rng)
         batches = _batches(inputs.shape[0], batch_size, batch_rng)
         for step in range(steps):
             if holdout is not None and evaluate_every and step % evaluate_every == 0:
@@ -132,6 +145,30 @@ def train(
         if holdout is not None:
             evaluations.append(run.evaluate(model, *holdout, seconds))
     return Training(model, batch_losses, evaluations, seconds)
+
+
+def _head_settings(
+    loss: str | Loss, classes: int | None, method: str, ridge: Any, prox: Any, memory: Any
+) -> tuple[Objective, dict[str, Any] | None]:
+    """The objective, and the overrides of the self-tuning head if that is to be used."""
+    if memory is None:
+        memory = "auto" if ridge is None and prox is None and method != "paper" else 0
+    if isinstance(memory, str):
+        check_choice("memory", memory, ("auto",))
+    elif check_amount("memory", memory) >= 1:
+        raise ValueError(f"memory is the past's share of the weight, below 1; got {memory}")
+    if method == "paper" and memory:
+        raise ValueError(f"method='paper' has no memory; leave out memory={memory!r}")
+    tunes = bool(memory) and classes != 1  # one class leaves nothing to learn
+    objective = Objective(
+        loss,
+        classes,
+        _FIXED_RIDGE if ridge is None else check_amount("ridge", ridge),
+        0.0 if prox is None else check_amount("prox", prox),
+        chooses_ridge=tunes and ridge is None,
+    )
+    overrides = {"ridge": ridge, "prox": prox, "memory": None if memory == "auto" else memory}
+    return objective, overrides if tunes and method == "ulr" else None
 
 
 def _batches(n: int, size: int, rng: np.random.Generator) -> Iterator[Any]:

@@ -1,15 +1,18 @@
 """The objective of a training run: fitted, solved on a batch, or scored at a fixed head."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ulr_array._backends import Array
+from ulr_array._backends import Array, backend_of
 from ulr_array._maths.batch import pool
 from ulr_array._maths.fit_head import fit_head
 from ulr_array._maths.head import Head, Reduced
 from ulr_array._maths.losses import Loss, row_loss
 from ulr_array._maths.objective import reduced_objective
 from ulr_array._maths.rows import prepare
+from ulr_array._maths.stateful.refit import refit_head
+from ulr_array._maths.stateful.state import HeadState, init_head
 
 
 class Scored(NamedTuple):
@@ -26,9 +29,20 @@ class Objective:
     classes: int | None
     ridge: float
     prox: float
+    chooses_ridge: bool  # for the refit
 
     def fit(self, z: Array, y: Array) -> Head:
         return fit_head(z, y, ridge=self.ridge, loss=self.loss, classes=self.classes)
+
+    def refit(self, z: Array, y: Array, state: HeadState | None) -> Head:
+        if not self.chooses_ridge:
+            return self.fit(z, y)
+        state = state or self.first_state(z, y)
+        return refit_head(backend_of({"z": z}), state, [(z, y)], None, in_memory=True)
+
+    def first_state(self, z: Array, y: Array, **options: Any) -> HeadState:
+        outputs = self.classes or math.prod(y.shape[1:])
+        return init_head(z.shape[-1], outputs, loss=self.loss, like=z, **options)
 
     def solve(self, z: Array, y: Array, head: Head | None, **options: Any) -> Reduced:
         return reduced_objective(

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from ulr_array._backends import Array, Backend
 from ulr_array._maths.dtypes import float_dtype
 from ulr_array._maths.head import Head
+from ulr_array._maths.stateful.state import HeadState
+from ulr_array._maths.stateful.update import update_head
 from ulr_array._training.feature_maps import FeatureMap
 from ulr_array._training.model import Model, features_of
 from ulr_array._training.objective import Objective
@@ -31,7 +33,9 @@ class Run:
     optimizer: Optimizer
     mu: float
     params: list[Array]
+    overrides: dict[str, Any] | None  # of the self-tuning head, if it is used
     head: Head | None = None
+    state: HeadState | None = None
     step: int = 0
     _states: dict[int, Any] = field(default_factory=dict)
 
@@ -50,6 +54,14 @@ class Run:
                 decay,
             )
             self.head = Head(weight, bias)
+        elif self.overrides is not None:
+            state = self.state or objective.first_state(z, y, head=last, **self.overrides)
+            out, self.state = update_head(state, z, y, check=True)
+            # A skipped batch has been warned of, and has no loss.
+            if not out.reliable:
+                return math.nan
+            loss = out.data_loss
+            self.params = self._descend(self.params, self._gradients(pullback(out.grad)), decay)
         else:
             safeguard = self.method == "ulr" and objective.loss != "squared"
             out = objective.solve(z, y, last, safeguard=safeguard)
@@ -65,8 +77,14 @@ class Run:
         return float(self._require_finite(loss))
 
     def refit(self, inputs: Array, targets: Array) -> Model:
-        z = self._require_finite(features_of(self.feature_map, self.params, inputs))
-        return Model(self.feature_map, tuple(self.params), self.objective.fit(z, targets))
+        head = self.objective.refit(self._all_features(inputs), targets, self.state)
+        return Model(self.feature_map, tuple(self.params), head)
+
+    def fit_first_head(self, inputs: Array, targets: Array) -> Head:
+        return self.objective.fit(self._all_features(inputs), targets)
+
+    def _all_features(self, inputs: Array) -> Array:
+        return self._require_finite(features_of(self.feature_map, self.params, inputs))
 
     def draw_head(self, inputs: Array, targets: Array, rng: Any) -> Head:
         """A head as torch's Linear would start, uniform within 1/√d."""

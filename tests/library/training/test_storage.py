@@ -3,11 +3,13 @@ import json
 import zipfile
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import ulr_array as ulr
 from tests.support.libraries import assert_close
+from tests.support.problems import Poisson
 
 X = np.random.default_rng(0).normal(size=(5, 2))
 MODEL = ulr.Model(
@@ -108,4 +110,38 @@ def test_a_header_that_promises_too_much(path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("weight.npy", header.getvalue())
     with pytest.raises(ValueError, match="should have 8000000000000 bytes of data but has 0"):
+        ulr.load(path)
+
+
+def line():
+    """Moments and a head's state after the rows of y = x₀ + 2x₁ + 3."""
+    y = X @ [1, 2] + 3
+    return ulr.moments(X, y), ulr.update_head(ulr.init_head(2, 1, like=X, memory=0.5), X, y)[1]
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_moments_and_states_move_between_backends(eager, path, index):
+    ulr.save(path, line()[index])
+    ulr.save(path, ulr.load(path, backend=eager.backend))
+    assert jax.tree.all(jax.tree.map(np.array_equal, ulr.load(path), line()[index]))
+
+
+def test_moments_and_states_of_format_version_1_still_open():
+    stats, state = (ulr.load(Path(__file__).with_name(f"{n}-v1.npz")) for n in ("moments", "state"))
+    assert_close(ulr.fit_head(stats, ridge=0).weight, [1, 2], 1e-12)
+    assert (state.steps, state.settings.memory) == (1, 0.5)
+    assert ulr.update_head(state, X, X @ [1, 2] + 3)[1].span == 2
+
+
+def test_a_users_loss_is_given_again(path):
+    ulr.save(path, ulr.init_head(2, 1, like=X, loss=(loss := Poisson(np))))
+    with pytest.raises(ValueError, match="pass it as loss="):
+        ulr.load(path)
+    assert ulr.load(path, loss=loss).settings.loss is loss
+
+
+def test_moments_of_the_wrong_shapes(path):
+    ulr.save(path, line()[0])
+    rewrite(path, covariance=np.ones(3))
+    with pytest.raises(ValueError, match=r"damaged.*covariance"):
         ulr.load(path)

@@ -91,12 +91,28 @@ def test_a_seed_trains_alike_on_every_backend(eager, method, loss):
 
 
 def test_the_head_is_refitted_on_all_the_data():
-    model = ulr.train(NETWORK, X, Y, steps=5, batch_size=8).model
+    model = ulr.train(NETWORK, X, Y, steps=5, batch_size=8, ridge=1e-3).model
     assert_close(
         model.head.weight,
         reference.reduced_objective(model.transform(X), Y, 1e-3).head.weight,
         1e-9,
     )
+
+
+@pytest.mark.parametrize("overrides", [{}, {"ridge": 0.1, "memory": "auto"}, {"memory": 0.5}])
+def test_the_default_is_the_self_tuning_head(overrides):
+    options = {"params": PARAMS, "batch_size": 64, "schedule": "constant", "steps": 4}
+    model = ulr.train(NETWORK, X, Y, optimizer=ulr.SGD(0.1), **options, **overrides).model
+    fixed = {name: x for name, x in overrides.items() if x != "auto"}
+    params, state = PARAMS, ulr.init_head(6, 1, like=X, **fixed)
+    for _ in range(4):
+        z, pullback = NETWORK.apply(params, X)
+        out, state = ulr.update_head(state, z, Y)
+        params = [p - 0.1 * g for p, g in zip(params, pullback(out.grad), strict=True)]
+    assert_close(model.params[0], params[0], 1e-7)
+    z = model.transform(X)
+    ridge = overrides.get("ridge") or ulr.select_ridge(ulr.moments(z, Y)).ridge
+    assert_close(model.head.weight, reference.reduced_objective(z, Y, ridge).head.weight, 1e-6)
 
 
 def test_batches_are_drawn_without_replacement():
@@ -172,6 +188,8 @@ def test_divergence_names_the_learning_rate():
         ({"holdout": (X[:, :1], Y)}, ValueError, "holdout must have rows of the same shapes"),
         ({"evaluate_every": 2}, ValueError, "needs holdout"),
         ({"method": "adam"}, ValueError, "method must be"),
+        ({"memory": 1}, ValueError, "below 1"),
+        ({"memory": 0.5, "method": "paper"}, ValueError, "has no memory"),
         ({"optimizer": "adam"}, TypeError, "optimizer must be"),
         ({"batch_size": 0}, ValueError, "batch_size must be at least 1"),
         ({"feature_map": abs}, TypeError, "feature_map must have"),

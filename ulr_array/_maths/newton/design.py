@@ -12,6 +12,7 @@ class Design(NamedTuple):
     inputs: Array  # U, (m, n), where n is d + 1 with an intercept and otherwise d
     targets: Array  # (m, k)
     weights: Array | None  # (m, 1), with mean 1
+    rows: int  # m, over all workers
 
     def predict(self, head: Array) -> Array:
         # Stored column by column, in which order work across a few classes is many times faster.
@@ -26,11 +27,16 @@ class Design(NamedTuple):
 
     def mean(self, backend: Backend, x: Array) -> Array:
         """The weighted mean of the row sums, (1, 1)."""
-        return backend.total(self.weighted(backend, x)) / self.inputs.shape[-2]
+        return backend.across(backend.total(self.weighted(backend, x))) / self.rows
 
     def correlate(self, backend: Backend, x: Array) -> Array:
         """The weighted mean of u xᵀ, (n, k)."""
-        return backend.matmul(self.inputs.mT, self.weighted(backend, x)) / self.inputs.shape[-2]
+        return backend.across(backend.matmul(self.inputs.mT, self.weighted(backend, x))) / self.rows
+
+    def energy(self, backend: Backend) -> Array:
+        """The weighted mean square of each input, (n, 1)."""
+        squares = backend.column_dots(self.inputs, self.weighted(backend, self.inputs))
+        return backend.across(squares).mT / self.rows
 
 
 class Setting(NamedTuple):
@@ -51,7 +57,7 @@ def arrange(backend: Backend, layout: Layout, batch: Batch, loss: RowLoss, dtype
         inputs = xp.concat([inputs, xp.ones_like(inputs[..., :1])], axis=-1)
         if previous is not None:
             previous = xp.concat([previous, backend.cast(batch.previous_bias, dtype)], axis=-2)
-    design, valid = Design(inputs, targets, rows.weights), rows.valid
+    design, valid = Design(inputs, targets, rows.weights, layout.rows), rows.valid
     refused = None if layout.has_labels else loss.refuses(backend, targets)
     if refused is not None:
         valid = (design.mean(backend, backend.cast(refused, dtype)) == 0) & valid
@@ -71,9 +77,11 @@ def split_head(backend: Backend, layout: Layout, head: Array) -> tuple[Array, Ar
     return head, backend.xp.zeros_like(head[..., :1, :])
 
 
-def raise_for_batch(backend: Backend, layout: Layout, batch: Batch, loss: RowLoss) -> None:
+def raise_for_batch(
+    backend: Backend, layout: Layout, batch: Batch, loss: RowLoss, may_be_empty: bool = False
+) -> None:
     """Raise ValueError for bad values, targets outside the loss's domain included."""
-    raise_for_values(backend, layout, batch)
+    raise_for_values(backend, layout, batch, may_be_empty)
     if layout.has_labels:
         return
     refused = loss.refuses(backend, backend.cast(batch.targets, layout.dtype))

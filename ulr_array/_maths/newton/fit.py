@@ -37,11 +37,12 @@ class Fit(NamedTuple):
 class _Expanded:
     """The mean loss of all the batches, expanded at one head."""
 
+    backend: Backend
     batches: Callable[[], Iterable[tuple[BatchHessian, Array | float]]]
     products: int = 0
 
     def _mean(self, part: Callable[[BatchHessian], Array]) -> Array:
-        return sum(share * part(batch) for batch, share in self.batches())
+        return self.backend.across(sum(share * part(batch) for batch, share in self.batches()))
 
     def slope(self) -> Array:
         return self._mean(lambda b: b.design.correlate(b.backend, b.expansion.gradient))
@@ -58,15 +59,17 @@ class _Expanded:
 
 
 def _expand(backend: Backend, data: Pass, loss: RowLoss, head: Array, in_memory: bool) -> _Expanded:
+    alone = backend.among(None)
+
     def batches() -> Iterable[tuple[BatchHessian, Array | float]]:
         for design, share in data():
-            expansion = loss.expand(backend, design.predict(head), design.targets)
-            yield BatchHessian(backend, design, expansion), share
+            expansion = loss.expand(alone, design.predict(head), design.targets)
+            yield BatchHessian(alone, design, expansion), share
 
     if not in_memory:
-        return _Expanded(batches)
+        return _Expanded(backend, batches)
     kept = list(batches())
-    return _Expanded(lambda: kept)
+    return _Expanded(backend, lambda: kept)
 
 
 def converge(
@@ -84,15 +87,18 @@ def converge(
     """Minimise from `head` to a relative `tolerance` in the objective. Reads on the host."""
     xp, total, k = backend.xp, backend.total, head.shape[-1]
     precision, unknowns = limits(backend, head.dtype), head.shape[-2] * k
+    alone = backend.among(None)  # workers have different numbers of batches, so they sum by pass
 
     def measure(head: Array) -> tuple[Array, Array]:
         """The objective, and the size of its terms, which for some losses have either sign."""
-        value = size = total(ridge * head * head) / 2
+        value = size = 0.0
         for design, share in data():
             losses = loss.value(backend, design.predict(head), design.targets)
-            value = value + share * design.mean(backend, losses)
-            size = size + share * design.mean(backend, abs(losses))
-        return value, size
+            value = value + share * design.mean(alone, losses)
+            size = size + share * design.mean(alone, abs(losses))
+        value, size = backend.each_across(value, size)
+        penalty = total(ridge * head * head) / 2
+        return value + penalty, size + penalty
 
     def along(head: Array, direction: Array) -> Callable[[Array], Array]:
         def objective(length: Array) -> Array:
@@ -101,10 +107,7 @@ def converge(
 
         return objective
 
-    input_energy = sum(
-        share * backend.column_dots(d.inputs, d.weighted(backend, d.inputs)).mT / d.inputs.shape[-2]
-        for d, share in data()
-    )
+    input_energy = backend.across(sum(share * design.energy(alone) for design, share in data()))
     tried = list(measure(head))
     value, size = tried
     # An exact fit leaves nothing but rounding to be relative to.
@@ -137,9 +140,9 @@ def converge(
             backend, along(head, direction), value + unseen, promise, _HALVINGS, True
         )
         head = head + length * direction
-        value, size = tried if bool(xp.all(length > 0)) else measure(head)
+        value, size = measure(head) if backend.anywhere(~(length > 0)) else tried
         done = done | arrived
-        if bool(xp.all(done)):
+        if not backend.anywhere(~done):
             return Fit(head, True)
         troubled = (length < 0.1) | (close & ~flat) | ~xp.isfinite(decrement) | ~system.factored
         eased = xp.where((damping < 1e-8) | close, zero, damping / 30)

@@ -40,8 +40,8 @@ class BatchHessian:
 
     def gram(self) -> Array:
         backend, inputs = self.backend, self.design.inputs
-        shares = self.design.weighted(backend, self.expansion.curvature) / inputs.shape[-2]
-        return backend.gram(inputs * backend.xp.sqrt(shares))
+        shares = self.design.weighted(backend, self.expansion.curvature) / self.design.rows
+        return backend.across(backend.gram(inputs * backend.xp.sqrt(shares)))
 
     def dense(self) -> Array:
         backend, inputs, gradient = self.backend, self.design.inputs, self.expansion.gradient
@@ -54,8 +54,8 @@ class BatchHessian:
             hessian_column = self.expansion.precise_product(
                 xp.zeros_like(gradient) + identity[c, :]
             )
-            below = self.design.weighted(backend, hessian_column[..., c:]) / m
+            below = self.design.weighted(backend, hessian_column[..., c:]) / self.design.rows
             block = sum(_correlations(xp, below[..., i, :], inputs[..., i, :]) for i in chunks)
             above = xp.zeros((*tasks, c * n, n), dtype=inputs.dtype, device=backend.device)
             columns.append(xp.concat([above, block], axis=-2))
-        return xp.concat(columns, axis=-1)
+        return backend.across(xp.concat(columns, axis=-1))

@@ -1,6 +1,7 @@
 """Which routes to try for a Newton step, and the derivatives of its result."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from ulr_array._backends import Backend, DType
@@ -12,6 +13,7 @@ from ulr_array._maths.losses import Custom, RowLoss
 from ulr_array._maths.newton.design import raise_for_batch
 from ulr_array._maths.newton.hessian import LARGEST_DENSE
 from ulr_array._maths.newton.step import Route, attempt, value_at
+from ulr_array._maths.together import raise_together
 
 SOLVERS = ("auto", "dense", "cg")
 _DAMPING_PER_FEATURE = 16.0
@@ -59,6 +61,11 @@ def _plan(
 ) -> list[Route]:
     damping = options.damping
     if options.safeguard and damping is None:
+        if backend.workers is not None and not checked:
+            raise ValueError(
+                "the default damping depends on the number of rows, which unchecked workers "
+                "do not know; pass damping="
+            )
         # Then one row's pull on its own predictions is the same at every batch size.
         damping = _DAMPING_PER_FEATURE * layout.width / layout.rows
     stops_early = checked or backend.compiles
@@ -107,7 +114,9 @@ def solve_newton(
             backend,
             lambda route: run(attempt, route, fixed),
             routes,
-            lambda: raise_for_batch(backend, layout, fixed, options.loss),
+            lambda: raise_together(
+                backend, fixed, partial(raise_for_batch, backend, layout, fixed, options.loss)
+            ),
             attempts.remedy(backend, dtypes, *advice),
         )
     else:

@@ -85,7 +85,7 @@ def attempt(backend: Backend, route: Route, batch: Batch) -> Attempt:
     setting = arrange(backend, layout, batch, loss, route.dtype)
     design, printed = setting.design, route.damping is None
     start = design.predict(setting.previous)
-    around = _expansion_point(backend, design, batch, start)
+    around = expansion_point(backend, design, batch, start)
     expansion = loss.expand(backend, around, design.targets)
     offset = None if batch.expansion is None else start - around
     step = _solve_model(backend, route, setting, offset, expansion)
@@ -123,7 +123,7 @@ def value_at(backend: Backend, route: Route, batch: Batch, weight: Array, bias: 
     head = backend.cast(head, route.dtype)
     predictions = design.predict(head)
     if route.damping is None:
-        around = _expansion_point(backend, design, batch, design.predict(setting.previous))
+        around = expansion_point(backend, design, batch, design.predict(setting.previous))
         around = backend.detach(around)
         expansion = route.loss.expand(backend, around, design.targets)
         modelled = _model(backend, design, route.loss, around, expansion, predictions)
@@ -132,7 +132,7 @@ def value_at(backend: Backend, route: Route, batch: Batch, weight: Array, bias: 
     return modelled + _penalties(backend, setting, head)
 
 
-def _expansion_point(backend: Backend, design: Design, batch: Batch, default: Array) -> Array:
+def expansion_point(backend: Backend, design: Design, batch: Batch, default: Array) -> Array:
     if batch.expansion is None:
         return default
     given = backend.cast(batch.expansion, default.dtype)

@@ -89,15 +89,14 @@ def is_reliable(
 
     if design.weights is not None:
         curvature = xp.where(design.weights != 0, curvature, xp.zeros_like(curvature))
-    steepest = xp.max(curvature, axis=-2, keepdims=True)
+    steepest = backend.column_max(curvature)
     # Predictions are rounded relative to the terms that they sum, and H carries that to e.
     reach = previous * previous + direction * direction
     terms = total(system.energy * reach) + k * design.mean(backend, expansion.curvature)
     level = (precision.eps * (1 + d**0.5 / 6)) ** 2
     model_size = mean_square(model_slopes)
     slope_noise = level * (mean_square(expansion.gradient) + model_size + 4 * steepest * terms)
-    inputs = design.inputs
-    input_energy = backend.column_dots(inputs, design.weighted(backend, inputs)).mT / m
+    input_energy = design.energy(backend)
     summed = (precision.eps / 2) ** 2 * model_size + min(1.0, 9 / m) * slope_noise
     leftover = design.correlate(backend, model_slopes) + penalty_slope + t * direction
     leftover = system.project(leftover)
@@ -122,9 +121,9 @@ def is_reliable(
     weight_size = size(head[..., :d, :])
     row_scale = 1 / m
     if design.weights is not None:
-        row_scale = row_scale * xp.max(design.weights, axis=-2, keepdims=True)
+        row_scale = row_scale * backend.column_max(design.weights)
     slope_error = k * steepest * energy + slope_noise
-    grad_size = size(grad)
+    grad_size = backend.across(size(grad))
     grad_error = row_scale * (slope_error * weight_size + mean_square(slopes) * head_error)
     weight_ok, grad_ok = bound.met(weight_size, head_error), bound.met(grad_size, grad_error)
 

@@ -7,7 +7,8 @@ over the kept directions. With Q an orthonormal basis of that span, W = QC, and 
 problem of full rank. So Q (QᵀAᵀAQ)⁻¹ Qᵀ takes the place of H⁻¹ in the primal route.
 """
 
-from ulr_array._backends import Array
+from ulr_array._backends import Array, Backend
+from ulr_array._maths.batch import Layout
 from ulr_array._maths.dtypes import limits
 from ulr_array._maths.squared.factors import by_qr
 from ulr_array._maths.squared.primal import solve_primal
@@ -18,9 +19,9 @@ from ulr_array._maths.squared.solution import Solution
 AMBIGUITY = 4.0
 
 
-def rank_cutoff(problem: Problem) -> float:
+def rank_cutoff(backend: Backend, layout: Layout) -> float:
     """Well above ε√d, the most that rounding each entry can move a singular value."""
-    return float(16 * limits(problem.backend, problem.layout.dtype).eps * problem.layout.width**0.5)
+    return float(16 * limits(backend, layout.dtype).eps * layout.width**0.5)
 
 
 def solve_minimum_norm(problem: Problem, refinements: int) -> Solution:
@@ -33,7 +34,7 @@ def solve_minimum_norm(problem: Problem, refinements: int) -> Solution:
     norms = xp.sqrt(xp.where(varies, energy, xp.ones_like(energy)))
     scaled = xp.where(varies.mT, fixed / norms.mT, xp.zeros_like(norms.mT))
     left, singular, right = xp.linalg.svd(scaled, full_matrices=False)
-    singular, cutoff = singular[..., None, :], rank_cutoff(problem)
+    singular, cutoff = singular[..., None, :], rank_cutoff(backend, layout)
     kept = singular > cutoff
     margin = AMBIGUITY * max(1.0, eps / limits(backend, layout.dtype).eps)
     unclear = xp.any((singular > cutoff / AMBIGUITY) & (singular < cutoff * margin), axis=-1)

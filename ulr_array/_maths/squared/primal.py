@@ -25,7 +25,7 @@ def factor_primal(problem: Problem, orthogonal: bool) -> Factor:
     backend, a = problem.backend, problem.a
     if orthogonal:
         return by_qr(backend, a, backend.detach(backend.column_dots(a, a).mT), problem.penalty)
-    gram = backend.gram(a)
+    gram = backend.across(backend.gram(a))
     return by_cholesky(backend, gram, backend.detach(backend.diagonal(gram)), problem.penalty)
 
 
@@ -50,7 +50,8 @@ def solve_primal(
         weight = weight - factor.solve(slope_at(weight, residual))
         residual, mean = residual_at(weight)
 
-    weight_energy, residual_energy, target_energy = (dots(x, x) for x in (weight, residual, b))
+    weight_energy = dots(weight, weight)
+    residual_energy, target_energy = backend.each_across(dots(residual, residual), dots(b, b))
     terms = term_energy(problem, factor.energy, target_energy, weight)
     if may_skip:
         noise = ((FACTOR_ROUNDINGS * eps) ** 2 + residual_level(problem)) * terms

@@ -8,6 +8,7 @@ m times the objective is ‖AW − B‖²/2 + α‖W‖²/2 − ⟨P, W⟩ plus 
 instead of means saves a pass over the features.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,10 +20,10 @@ from ulr_array._maths.rows import Rows
 class Centred(NamedTuple):
     """A matrix X as `s ∘ ((X − pivot) − offset)`.
 
-    The pivot is one of X's own rows. Taking it away first is exact for constant columns and
-    nearly so under a large common shift, which a rounded mean would not be. A hurried route saves
-    that pass over the features. The offset counts in the error estimate, so when it is large
-    the route fails and the next one takes over.
+    The pivot is one of X's own rows, or among workers each column's largest entry. Taking it away
+    first is exact for constant columns and nearly so under a large common shift, which a rounded
+    mean would not be. A hurried route saves that pass over the features. The offset counts in the
+    error estimate, so when it is large the route fails and the next one takes over.
     """
 
     values: Array
@@ -57,7 +58,7 @@ class Problem:
         """Remove the component along s that rounding leaves, and return it too."""
         if not self.layout.intercept:
             return owned, None
-        mean = self.averager @ owned
+        mean = self.backend.across(self.averager @ owned)
         return self.backend.subtract_from(owned, self.weighted(mean)), mean
 
     def rounded_energy(self, energy: Array, centred: Centred) -> Array:
@@ -92,11 +93,13 @@ def centre(
             x = backend.subtract(x, offset)
         elif layout.intercept:
             pivot = x[..., :1, :]
-            if heaviest is not None:
+            if backend.workers is not None:
+                pivot = backend.column_max(xp.where(live, x, xp.full_like(pivot, -math.inf)))
+            elif heaviest is not None:
                 pivot = xp.take_along_axis(x, xp.broadcast_to(heaviest, pivot.shape), axis=-2)
             pivot = backend.detach(pivot)  # no result depends on it
             x = backend.cast(backend.subtract(x, pivot), dtype)
-            offset = shares @ x
+            offset = backend.across(shares @ x)
             x = backend.subtract_from(x, offset)
         x = backend.cast(x, dtype)
         return Centred(x if root is None else root * x, pivot, offset)

@@ -1,13 +1,16 @@
 """Which routes to try for the squared loss, cheapest first."""
 
+from functools import partial
+
 from ulr_array._backends import Backend, DType
 from ulr_array._maths import attempts
 from ulr_array._maths.batch import Batch, Layout
 from ulr_array._maths.rows import raise_for_values
 from ulr_array._maths.squared.solve import Route, attempt
+from ulr_array._maths.together import raise_together
 
 SOLVERS = ("auto", "primal", "dual", "orthogonal")
-_ORTHOGONAL_REFINEMENTS = 3
+_LAST_REFINEMENTS = 3
 _FAINT_PENALTY = 2.0**-28  # below which float64 Cholesky fails on raw pixels
 
 
@@ -26,12 +29,18 @@ def _plan(
     `penalty` is ridge + prox, if it is known on the host.
     """
     unpenalised = penalty == 0
+    if backend.workers is not None:
+        # The other systems would need every row in one place.
+        if solver not in ("auto", "primal"):
+            raise ValueError(f"among workers solver must be 'auto' or 'primal'; got {solver!r}")
+        systems = ["primal", "spectral"] if unpenalised and checked else ["primal"]
+        return [Route(layout, dtypes[-1], s, tracked, refinements=2) for s in systems]
     # Centring takes one dimension from the rows.
     by_shape = "dual" if layout.rows - layout.intercept <= layout.width else "primal"
     system = solver if solver in ("primal", "dual") else by_shape
     last_system = "minimum_norm" if unpenalised else by_shape
     last = Route(
-        layout, dtypes[-1], last_system, True, _ORTHOGONAL_REFINEMENTS, False, True, tracked
+        layout, dtypes[-1], last_system, tracked, orthogonal=True, refinements=_LAST_REFINEMENTS
     )
     # With no second chance, a faint penalty goes straight to the careful route; but not on an
     # accelerator, which its factorisations would stall.
@@ -40,20 +49,16 @@ def _plan(
         return [last]
 
     def careful(dtype: DType) -> Route:
-        widened = dtype != layout.dtype and dtype == backend.xp.float64
-        return Route(
-            layout, dtype, system, False, int(not widened), False, dtype == dtypes[-1], tracked
-        )
+        refinements = int(dtype == layout.dtype or dtype != backend.xp.float64)
+        widest = dtype == dtypes[-1]
+        return Route(layout, dtype, system, tracked, refinements=refinements, allow_zero=widest)
 
     if not checked:
         return [careful(dtypes[-1])]
     if unpenalised:
         return [*map(careful, dtypes), last]
-    return [
-        Route(layout, dtypes[0], system, False, 0, True, False, tracked),
-        careful(dtypes[-1]),
-        last,
-    ]
+    hurried = Route(layout, dtypes[0], system, tracked, hurried=True, allow_zero=False)
+    return [hurried, careful(dtypes[-1]), last]
 
 
 def solve_squared(
@@ -75,6 +80,6 @@ def solve_squared(
         backend,
         lambda route: backend.run(attempt, route, batch),
         routes,
-        lambda: raise_for_values(backend, layout, batch),
+        lambda: raise_together(backend, batch, partial(raise_for_values, backend, layout, batch)),
         attempts.remedy(backend, dtypes, advice),
     )

@@ -15,18 +15,19 @@ from ulr_array._maths.squared.minimum_norm import solve_minimum_norm
 from ulr_array._maths.squared.primal import factor_primal, solve_primal
 from ulr_array._maths.squared.problem import Problem, centre
 from ulr_array._maths.squared.solution import Solution
+from ulr_array._maths.squared.spectral import solve_spectral
 from ulr_array._maths.squared.verdict import is_reliable
 
 
 class Route(NamedTuple):
     layout: Layout
     dtype: DType  # of the arithmetic
-    system: str  # "primal", "dual" or "minimum_norm"
-    orthogonal: bool  # QR and split products instead of Cholesky
-    refinements: int
-    hurried: bool  # take the short cuts that a later route can make up for
-    allow_zero: bool  # accept answers that are about zero
+    system: str  # "primal", "dual", "minimum_norm" or "spectral"
     tracked: bool  # a framework may differentiate the results
+    orthogonal: bool = False  # QR and split products instead of Cholesky
+    refinements: int = 0
+    hurried: bool = False  # take the short cuts that a later route can make up for
+    allow_zero: bool = True  # accept answers that are about zero
 
 
 def attempt(backend: Backend, route: Route, batch: Batch) -> Attempt:
@@ -39,6 +40,8 @@ def attempt(backend: Backend, route: Route, batch: Batch) -> Attempt:
         solution = solve_primal(problem, factor, route.refinements, may_skip)
     elif route.system == "dual":
         solution = solve_dual(problem, route.orthogonal, route.refinements, may_skip)
+    elif route.system == "spectral":
+        solution = solve_spectral(problem, route.refinements)
     else:
         solution = solve_minimum_norm(problem, route.refinements)
 
@@ -80,8 +83,8 @@ def _envelope_value(problem: Problem, solution: Solution, previous: Array | None
     a, b, frozen = problem.a, problem.b, detach(solution.weight)
     residual = detach(solution.residual) + (a - detach(a)) @ frozen - (b - detach(b))
     moved = solution.weight - frozen
-    gain = size(a @ moved) + problem.penalty * size(moved)
-    return (size(residual) - gain) / (2 * m) + _penalties(problem, frozen, size(frozen), previous)
+    misfit = backend.across(size(residual) - size(a @ moved)) - problem.penalty * size(moved)
+    return misfit / (2 * m) + _penalties(problem, frozen, size(frozen), previous)
 
 
 def _bias(problem: Problem, solution: Solution) -> Array:

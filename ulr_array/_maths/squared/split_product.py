@@ -32,7 +32,7 @@ def transposed_product(problem: Problem, split: bool) -> tuple[Callable[[Array],
     """Return the map X → AᵀX, and its rounding as a fraction of the ordinary product's."""
     backend, dtype = problem.backend, problem.a.dtype
     if not split:
-        return lambda x: backend.matmul(problem.a.mT, x), 1.0
+        return lambda x: backend.across(backend.matmul(problem.a.mT, x)), 1.0
     xp, (_, pivot, offset) = backend.xp, problem.features
     digits = -math.log2(limits(backend, dtype).eps)
     bits = max(1, int((digits - math.log2(problem.layout.rows)) / 2))

@@ -22,11 +22,12 @@ def is_reliable(problem: Problem, solution: Solution, grad: Array, allow_zero: b
     weight_energy, residual_energy = solution.weight_energy, solution.residual_energy
     row_scale = 1 / m**2
     if problem.rows.weights is not None:
-        row_scale = row_scale * xp.max(problem.rows.weights, axis=-2, keepdims=True)
+        row_scale = row_scale * backend.column_max(problem.rows.weights)
 
     weight_size, weight_error = total(weight_energy), total(solution.weight_error)
     grad_size = xp.minimum(
-        backend.squared_norm(grad), row_scale * total(residual_energy * weight_energy)
+        backend.across(backend.squared_norm(grad)),
+        row_scale * total(residual_energy * weight_energy),
     )
     grad_error = row_scale * total(
         solution.residual_error * (weight_energy + solution.weight_error)
@@ -51,6 +52,8 @@ def is_reliable(problem: Problem, solution: Solution, grad: Array, allow_zero: b
     reliable = weight_ok & grad_ok & (weight_size + grad_size < bound.ceiling) & solution.trusted
     if not isinstance(problem.penalty, float) or problem.penalty < arithmetic.tiny:
         # Without a penalty, only a rank that is plainly full may go undecided.
-        plainly_full = solution.inverse_gap * (4 * AMBIGUITY * rank_cutoff(problem)) ** 2 < 1
+        plainly_full = (
+            solution.inverse_gap * (4 * AMBIGUITY * rank_cutoff(backend, layout)) ** 2 < 1
+        )
         reliable = reliable & (plainly_full | (problem.penalty >= arithmetic.tiny))
     return reliable & problem.rows.valid

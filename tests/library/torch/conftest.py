@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+from tests.support.libraries import open_library
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["torch", "torch:cuda"])
+def device(request):
+    """Makes each device in turn the default."""
+    chosen = open_library(request.param).backend.device
+    if chosen.type == "cpu":
+        yield chosen
+    else:
+        with chosen:
+            yield chosen

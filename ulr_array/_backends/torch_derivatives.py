@@ -1,0 +1,69 @@
+"""Giving torch a derivative that is known, and making it raise for one that is not."""
+
+from typing import Any
+
+import torch
+
+from ulr_array._backends.standard import NO_DERIVATIVE, Array
+
+
+class Refused(torch.autograd.Function):  # type: ignore[misc]
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Array, source: Array) -> Array:
+        return x.clone()
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Array) -> None:
+        pass
+
+    @staticmethod
+    def backward(context: Any, upstream: Array) -> tuple[Array, None]:
+        if not torch.compiler.is_compiling():
+            raise NotImplementedError(NO_DERIVATIVE)
+        # A compiled graph holds every backward pass, and sends zeros down the unused ones.
+        torch._assert_async((upstream == 0).all(), NO_DERIVATIVE)
+        return upstream, None
+
+
+class Once(torch.autograd.Function):  # type: ignore[misc]
+    """Unlike torch's `once_differentiable`, this also raises under nested `torch.func.grad`."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Array) -> Array:
+        return x.view_as(x)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Array) -> None:
+        context.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(context: Any, upstream: Array) -> Array:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return upstream
+        return Refused.apply(upstream, context.saved_tensors[0])
+
+
+class WithGradient(torch.autograd.Function):  # type: ignore[misc]
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(value: Array, x: Array, gradient: Array) -> Array:
+        return value.clone()
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Array) -> None:
+        context.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(context: Any, upstream: Array) -> tuple[None, Array, None]:
+        x, gradient = context.saved_tensors
+        upstream = upstream.reshape((*upstream.shape, *[1] * (x.ndim - upstream.ndim)))
+        # A loss scale must be applied before the cast, or it could not prevent underflow.
+        pulled = (upstream * gradient).to(x.dtype)
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            pulled = Refused.apply(pulled, x)
+        return None, pulled, None

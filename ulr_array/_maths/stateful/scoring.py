@@ -1,0 +1,22 @@
+"""The loss of a stored head, which a framework can differentiate like any other layer."""
+
+import math
+
+from ulr_array._backends import Array
+from ulr_array._maths.losses import row_loss
+from ulr_array._maths.stateful.state import HeadState
+from ulr_array._maths.stateful.step import Plan, design_of
+from ulr_array._maths.stateful.update import Pooled
+
+
+def stored_loss(pooled: Pooled, state: HeadState) -> Array:
+    """The mean loss with no penalty; NaN if the batch's values are not valid."""
+    backend, layout, batch = pooled
+    xp, loss = backend.xp, row_loss(state.settings.loss)
+    # Copies, since a stateful front door may overwrite the state before the backward pass.
+    weight, bias = (backend.cast(x, layout.dtype) + 0 for x in (state.weight, state.bias))
+    with backend.full_precision():
+        design, valid = design_of(backend, Plan(layout, layout.dtype, loss), batch)
+        predictions = design.inputs @ weight + bias
+        mean = design.mean(backend, loss.value(backend, predictions, design.targets))
+    return (mean if valid is True else xp.where(valid, mean, xp.full_like(mean, math.nan)))[0, 0]

@@ -1,0 +1,6 @@
+"""ULR for torch: a module that replaces the last linear layer and its loss, and two functions."""
+
+from ulr_array.torch._functional import reduced_loss, solve_head
+from ulr_array.torch._head import ReducedHead
+
+__all__ = ["ReducedHead", "reduced_loss", "solve_head"]

@@ -1,0 +1,382 @@
+"""`ReducedHead`: the stateful head as a module."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from ulr_array._backends import Array, Backend, backend_of
+from ulr_array._backends.torch_workers import workers_of
+from ulr_array._maths.attempts import warn
+from ulr_array._maths.batch import check_flag
+from ulr_array._maths.head import Head
+from ulr_array._maths.losses import Loss
+from ulr_array._maths.stateful.accumulation import Accumulation
+from ulr_array._maths.stateful.refit import refit_head
+from ulr_array._maths.stateful.scoring import stored_loss
+from ulr_array._maths.stateful.state import (
+    ARRAYS,
+    HeadState,
+    arrays_of,
+    from_arrays,
+    init_head,
+    mapped,
+    with_head,
+)
+from ulr_array._maths.stateful.update import Pooled, advance, attach, pool_for, solve_again
+from ulr_array._maths.together import together
+from ulr_array.torch._buffers import moved_only, overwrite
+from ulr_array.torch._masks import Unignored, row_weights
+from ulr_array.torch._randomness import remember_randomness
+from ulr_array.torch._recomputation import Calls, is_recomputing
+
+FORMAT_VERSION = 1
+# `weight` and `bias` are left for the properties, which are shaped like a Linear's.
+_BUFFERS = tuple(f"head_{name}" if name in ("weight", "bias") else name for name in ARRAYS)
+
+
+class ReducedHead(nn.Module):  # type: ignore[misc]
+    """A last linear layer and its loss, solved instead of trained. It has no parameters.
+
+    `head(features, targets)` is the loss, and in train mode it advances the head's state.
+    `head(features)` predicts, like `nn.Linear`.
+
+    Args:
+        in_features, out_features: As in `nn.Linear`.
+        loss: "squared" (‖error‖²/2 a row), "logistic", "binary" or a `Loss`.
+        ridge, prox, memory, intercept, precision, method: Overrides, as in `init_head`.
+        ignore_index: A label that leaves its row out.
+        check: Read values on the host, and raise for bad ones. Without it a batch that is not
+            finite or cannot be solved is skipped: its loss is NaN and its gradient zero.
+        process_group, sync: The head spans this group, or the default one if there is one,
+            unless `sync` is false.
+        device, dtype: Its device, and the dtype of `weight`, `bias` and `to_linear`.
+
+    Attributes:
+        skipped: A 0-d buffer that counts skipped batches. Zero it to stop the warnings.
+    """
+
+    _last_step: tuple[HeadState, Array] | None  # the state before it, and its features
+    _take_part: Callable[[Pooled], Array] | None  # stands in for the step, while accumulating
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        loss: str | Loss,
+        *,
+        ridge: float | None = None,
+        prox: float | None = None,
+        memory: float | None = None,
+        intercept: bool = True,
+        precision: str = "auto",
+        method: str = "auto",
+        ignore_index: int | None = -100,
+        check: bool = False,
+        process_group: Any = None,
+        sync: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        check_flag("check", check)
+        check_flag("sync", sync)
+        if ignore_index is not None and type(ignore_index) is not int:
+            raise TypeError(f"ignore_index must be an integer or None; got {ignore_index!r}")
+        if process_group is not None and not sync:
+            raise ValueError("sync=False keeps the head to this rank; leave out process_group")
+        like = torch.empty(0, device=device, dtype=dtype)
+        state = init_head(
+            in_features,
+            out_features,
+            loss=loss,
+            like=like,
+            ridge=ridge,
+            prox=prox,
+            memory=memory,
+            intercept=intercept,
+            precision=precision,
+            method=method,
+        )
+        self.in_features, self.out_features = state.weight.shape
+        self.settings, self.ignore_index, self.check = state.settings, ignore_index, check
+        self.process_group, self.sync = process_group, sync
+        for name, x in zip(_BUFFERS, arrays_of(state), strict=True):
+            self.register_buffer(name, x)
+        self.register_buffer("format_version", like.new_full((), FORMAT_VERSION, dtype=torch.int64))
+        self.register_buffer("_like", like, persistent=False)
+        self._forget_calls()
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, loss: str | Loss, **options: Any) -> Self:
+        """A head that starts as this layer, on its device, and moves from it gradually."""
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"linear must be an nn.Linear; got {type(linear).__name__}")
+        weight = linear.weight
+        given = {
+            "intercept": linear.bias is not None,
+            "device": weight.device,
+            "dtype": weight.dtype,
+        }
+        head = cls(linear.in_features, linear.out_features, loss, **given | options)
+        bias = weight.new_zeros(len(weight)) if linear.bias is None else linear.bias
+        head._adopt(
+            Head(*(x.to(head._like.device) for x in (weight.T, bias)), has_output_axis=True)
+        )
+        return head
+
+    @property
+    def state(self) -> HeadState:
+        """The buffers themselves, as `update_head` takes them."""
+        dtype = "float64" if self._like.dtype == torch.float64 else "float32"
+        return from_arrays([self._buffers[name] for name in _BUFFERS], self.settings, dtype)
+
+    @property
+    def weight(self) -> Array:
+        """A copy of the stored weight, (out_features, in_features) as in `nn.Linear`."""
+        return self.head_weight.T.to(self._like.dtype, copy=True)
+
+    @property
+    def bias(self) -> Array:
+        return self.head_bias.to(self._like.dtype, copy=True)
+
+    def forward(
+        self,
+        features: Array,
+        targets: Array | None = None,
+        *,
+        sample_weight: Array | None = None,
+        mask: Array | None = None,
+    ) -> Array:
+        """Predictions (..., out_features); or, given targets, the mean loss.
+
+        Args:
+            features: (..., in_features).
+            targets: Floating-point (..., out_features), or integer labels (...).
+            sample_weight: (...), normalised by its sum.
+            mask: Booleans (...); false leaves a row out, whatever it holds.
+        """
+        if targets is None:
+            return self._predict(features, sample_weight, mask)
+        state = self.state
+        if not self.training:
+            return stored_loss(self._pool(state, features, targets, sample_weight, mask), state)
+        if self._take_part is not None:
+            return self._take_part(self._pool(state, features, targets, sample_weight, mask))
+        pooled = self._pool(state, features, targets, sample_weight, mask, shared=True)
+        if is_recomputing():
+            before = self._calls.recall(features, targets)
+            return attach(pooled, before, advance(pooled, before, self.check)[0])[0, 0]
+        before = mapped(state, torch.clone)
+        result, after = advance(pooled, before, self.check)
+        overwrite(arrays_of(state), arrays_of(after))
+        self._calls.record(features, targets, before)
+        self._last_step = before, features.detach()
+        return attach(pooled, before, result)[0, 0]
+
+    def solve_again(
+        self,
+        features: Array,
+        targets: Array,
+        *,
+        sample_weight: Array | None = None,
+        mask: Array | None = None,
+    ) -> None:
+        """Line 5 of the paper's Algorithm 1. Call it after the optimiser's step.
+
+        It takes the last batch again, with its features recomputed, and replaces that batch's step
+        by the one for these features, with the loss expanded around the same predictions.
+        """
+        if self._last_step is None:
+            raise RuntimeError("solve_again repeats the last training call, and there is none")
+        before, old = self._last_step
+        if features.shape != old.shape:
+            raise ValueError(
+                f"features has shape {tuple(features.shape)}, but the last batch had "
+                f"{tuple(old.shape)}; pass that batch again"
+            )
+        pooled = self._pool(before, features, targets, sample_weight, mask, shared=True, around=old)
+        overwrite(
+            arrays_of(self.state), arrays_of(solve_again(pooled, before, self.state, self.check))
+        )
+
+    def accumulate(
+        self,
+        loss_of: Callable[[Any], Array],
+        micro_batches: Iterable[Any],
+        backward: Callable[[Array], Any] = torch.Tensor.backward,
+    ) -> Array:
+        """Add the exact gradient of one large batch to `.grad`, one micro-batch at a time.
+
+        For the squared loss. Each micro-batch goes forward twice, with the same random numbers.
+        Layers that couple rows, such as batch normalisation, still see only a micro-batch.
+
+        Args:
+            loss_of: Runs the model on a micro-batch, calling this head, and returns the loss.
+            micro_batches: They are all held, but only one's activations are.
+            backward: What to do with each loss, such as `lambda x: scaler.scale(x).backward()`.
+
+        Returns:
+            The large batch's loss, detached.
+        """
+        if not self.training:
+            raise RuntimeError("accumulate advances the head, so it needs train mode")
+        backend, before = self._backend(), mapped(self.state, torch.clone)
+        accumulation = Accumulation(before, self.check)
+        count = backend.workers.count if backend.workers else 1
+        parts, replays, total = list(micro_batches), [], 0.0
+        try:
+            self._take_part = accumulation.gather
+            with together(backend), torch.no_grad():
+                for part in parts:
+                    replays.append(remember_randomness(backend.device))
+                    loss_of(part)
+                accumulation.require_parts()
+            after = accumulation.solve(backend)
+            self._take_part = lambda pooled: accumulation.part_value(pooled, count)
+            for part, replay in zip(parts, replays, strict=True):
+                replay()
+                loss = loss_of(part)
+                backward(loss)
+                total = total + loss.detach()
+        finally:
+            self._take_part = None
+        overwrite(arrays_of(self.state), arrays_of(after))
+        self._last_step = None
+        return backend.across(total) / count
+
+    def refit(self, batches: Any, *, ridge: float | None = None) -> Self:
+        """Replace the stored head by the exact one for all these batches, on every rank.
+
+        Args:
+            batches: A re-iterable of `(features, targets)` or `(features, targets, weights)`.
+                Every pass must give the same rows. Weights may be a mask.
+            ridge: The default is the head's own, if it was given one, and otherwise chosen.
+        """
+        backend = self._backend()
+        with together(backend):
+            stream = Unignored(batches, self.ignore_index)
+        with torch.no_grad():
+            self._adopt(refit_head(backend, self.state, stream, ridge))
+        self._warn_of_skips()
+        return self
+
+    def to_linear(self) -> nn.Linear:
+        """An ordinary layer that makes the same predictions."""
+        self._warn_of_skips()
+        sizes = self.in_features, self.out_features, self.settings.intercept
+        linear = nn.utils.skip_init(
+            nn.Linear, *sizes, device=self._like.device, dtype=self._like.dtype
+        )
+        with torch.no_grad():
+            linear.weight.copy_(self.weight)
+            if self.settings.intercept:
+                linear.bias.copy_(self.bias)
+        return linear.train(self.training)
+
+    def reset_parameters(self) -> None:
+        """Forget everything. It also fills a head that was made on the meta device."""
+        fresh = init_head(self.in_features, self.out_features, like=self._like)
+        overwrite(arrays_of(self.state), arrays_of(fresh))
+        self.format_version.fill_(FORMAT_VERSION)
+        self._forget_calls()
+
+    def train(self, mode: bool = True) -> Self:
+        if self.training and not mode:
+            self._warn_of_skips()
+        return super().train(mode)  # type: ignore[no-any-return]
+
+    def extra_repr(self) -> str:
+        given = [f"{name}={x!r}" for name, x in vars(self.settings).items() if x is not None]
+        return ", ".join([f"{self.in_features}, {self.out_features}", *given])
+
+    def _backend(self) -> Backend:
+        workers = workers_of(self.process_group) if self.sync else None
+        return backend_of({"the head": self.head_weight}).among(workers)
+
+    def _pool(
+        self,
+        state: HeadState,
+        features: Array,
+        targets: Array,
+        weights: Array | None,
+        mask: Array | None,
+        shared: bool = False,
+        around: Array | None = None,
+    ) -> Pooled:
+        workers = workers_of(self.process_group) if shared and self.sync else None
+        backend = backend_of({"the head": state.weight})
+        with together(backend.among(workers if self.check else None)):
+            weights = row_weights(features, targets, weights, mask, self.ignore_index)
+        return pool_for(
+            state,
+            features,
+            targets,
+            weights,
+            check=self.check,
+            workers=workers,
+            old_features=around,
+            may_be_empty=True,
+        )
+
+    def _predict(self, features: Array, *row_options: Array | None) -> Array:
+        if any(x is not None for x in row_options):
+            raise ValueError("sample_weight and mask weigh the loss, so they need targets")
+        backend = backend_of({"features": features, "the head": self.head_weight})
+        dtype = torch.float64 if features.dtype == torch.float64 else torch.float32
+        weight, bias = (x.to(dtype, copy=True) for x in (self.head_weight, self.head_bias))
+        predictions = Head(weight, bias, has_output_axis=True).predict(features)
+        return (
+            backend.cast(predictions, features.dtype)
+            if features.is_floating_point()
+            else predictions
+        )
+
+    def _adopt(self, head: Head) -> None:
+        state = self.state
+        overwrite(
+            arrays_of(state), arrays_of(with_head(backend_of({"z": state.weight}), state, head))
+        )
+        self._last_step = None
+
+    def _warn_of_skips(self) -> None:
+        if backend_of({"skipped": self.skipped}).is_readable(self.skipped) and self.skipped > 0:
+            warn(
+                f"ReducedHead skipped {int(self.skipped)} of {int(self.skipped + self.steps)} "
+                "batches, which were not finite, had no valid rows or could not be solved "
+                "reliably; build it with check=True to see the cause"
+            )
+
+    def _forget_calls(self) -> None:
+        self._calls = Calls()
+        self._last_step = None
+        self._take_part = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        transient = {"_calls": Calls(), "_last_step": None, "_take_part": None}
+        return dict(super().__getstate__()) | transient
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self.process_group)] = self.process_group  # which cannot be copied
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def _apply(self, change: Any, recurse: bool = True) -> Self:
+        kept = {name: self._buffers[name] for name in (*_BUFFERS, "format_version")}
+        self._buffers.update({name: moved_only(x, change) for name, x in kept.items()})
+        self._buffers["_like"] = change(self._like)
+        self._forget_calls()
+        return self
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        version = state_dict.get(f"{prefix}format_version")
+        if version is not None and not version.is_meta and int(version) > FORMAT_VERSION:
+            raise ValueError(
+                f"{prefix}format_version is {int(version)}, and this release reads up to "
+                f"{FORMAT_VERSION}; upgrade ulr-array"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *others)
+        self._forget_calls()
