@@ -110,5 +110,6 @@ def test_a_batch_sharded_over_devices(kind):
     gradient = jax.grad(lambda z, y: reduced_loss(z, y, 0.1) + stateful(z, y).value)
     with jax.set_mesh(mesh):
         grad = jax.jit(gradient)(z, y)
+    assert_close(jax.jit(gradient)(z, y), grad, 1e-12)
     assert len(grad.devices()) == 2
     assert_close(grad, EXPECTED.grad + stateful(np.asarray(Z), np.asarray(Y)).grad, 1e-8)

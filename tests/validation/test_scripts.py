@@ -14,6 +14,12 @@ def test_the_benchmark_runs_and_agrees_with_its_baselines(tmp_path, capsys, suit
     assert (tmp_path / f"speed-{suite}.png").exists()
 
 
+@pytest.mark.parametrize(("suite", "rival"), [("head", "Linear"), ("ridge", "RidgeCV")])
+def test_the_tables_with_no_plot(capsys, suite, rival):
+    benchmark(["--only", suite, "--smoke"])
+    assert rival in capsys.readouterr().out
+
+
 def test_nist_digits_are_counted(tmp_path):
     header = ["B0 1.0 0", "B1 2.0 0", "B2 3.0003 0"] + [""] * 57
     rows = [f"{1 + 2 * x + 3 * x * x} {x}" for x in range(6)]

@@ -18,6 +18,37 @@ def _compiled(function: Callable[..., Any]) -> Any:
     return jax.jit(function, static_argnums=(0, 1))
 
 
+def _sharded_automatically(function: Callable[..., Result], arrays: Any) -> Result:
+    """On a mesh with explicit axes, JAX refuses sums over a sharded axis unless told how."""
+    leaves, structure = jax.tree.flatten(arrays)
+    places = [i for i, x in enumerate(leaves) if isinstance(x, jax.Array)]
+    kinds = [jax.typeof(leaves[i]) for i in places]
+    split = [kind for kind in kinds if any(kind.sharding.spec)]
+    if not split:
+        return function(*arrays)
+    rows, inputs = split[0], [leaves[i] for i in places]
+
+    def of_arrays(*inputs: Array) -> Result:
+        given = dict(zip(places, inputs, strict=True))
+        return function(*structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)]))
+
+    # The gradient lies where the features do, and everything else is whole on every device.
+    whole = rows.sharding.update(spec=jax.P())
+
+    def sharding(path: Any, x: Any) -> Any:
+        is_gradient = jax.tree_util.keystr(path).endswith(".grad") and x.shape == rows.shape
+        return rows.sharding if is_gradient else whole
+
+    def on_mesh(*inputs: Array) -> Result:
+        with jax.sharding.use_abstract_mesh(whole.mesh):
+            shapes = jax.eval_shape(jax.sharding.auto_axes(of_arrays, out_sharding=whole), *inputs)
+            shardings = jax.tree.map_with_path(sharding, shapes)
+            result: Result = jax.sharding.auto_axes(of_arrays, out_sharding=shardings)(*inputs)
+        return result
+
+    return jax.jit(on_mesh)(*inputs)  # type: ignore[no-any-return]
+
+
 def _has_tracer(*arrays: Array) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in arrays)
 
@@ -85,10 +116,13 @@ class JaxBackend(Backend):
         return jax.default_matmul_precision("highest")  # type: ignore[no-any-return]
 
     def run(self, function: Callable[..., Result], plan: Any, *arrays: Any) -> Result:
-        # Eager JAX would compile each of a hundred small operations on its own. The scopes keep
-        # a user's strict broadcasting rules away from code that relies on the standard's.
+        # Eager JAX would compile each of a hundred small operations on its own.
+        return _UNPLACED.call(_compiled(function), plan, *arrays)  # type: ignore[no-any-return]
+
+    def call(self, function: Callable[..., Result], plan: Any, *arrays: Any) -> Result:
+        # The scopes keep a user's strict rules away from code that relies on the standard's.
         with self.full_precision(), jax.numpy_rank_promotion("allow"):
-            return _compiled(function)(_UNPLACED, plan, *arrays)  # type: ignore[no-any-return]
+            return _sharded_automatically(functools.partial(function, self, plan), arrays)
 
     def iterate(
         self,

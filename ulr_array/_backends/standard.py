@@ -107,7 +107,11 @@ class Backend:
         return np.errstate(all="ignore")  # for libraries built on NumPy
 
     def run(self, function: Callable[..., Result], plan: Any, *arrays: Any) -> Result:
-        """Call `function(self, plan, *arrays)`, compiled once per hashable plan if that pays."""
+        """`call`, compiled once for each hashable plan if that pays."""
+        return self.call(function, plan, *arrays)
+
+    def call(self, function: Callable[..., Result], plan: Any, *arrays: Any) -> Result:
+        """`function(self, plan, *arrays)`, at full precision."""
         with self.full_precision():
             return function(self, plan, *arrays)
 

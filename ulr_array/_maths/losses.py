@@ -44,6 +44,10 @@ class RowLoss:
     ignores_shifts: ClassVar[bool] = False  # adding one number to all of a row's predictions
     accepted_targets: ClassVar[str] = ""
 
+    def runner(self, backend: Backend) -> Callable[..., Any]:
+        """How to run a function of this loss."""
+        return backend.run
+
     def check_layout(self, layout: Layout) -> None:
         """Raise if the loss makes no sense for these shapes."""
 
@@ -139,6 +143,9 @@ class Custom(RowLoss):
     """A user's `Loss`."""
 
     loss: Loss
+
+    def runner(self, backend: Backend) -> Callable[..., Any]:
+        return backend.call  # it may change, so it is never compiled in
 
     def _call(self, backend: Backend, method: str, shape: Any, *arrays: Array) -> Array:
         result = getattr(self.loss, method)(*arrays)

@@ -6,6 +6,33 @@ import torch
 
 from ulr_array._backends import Array
 from ulr_array._backends.torch import is_transformed
+from ulr_array._maths.stateful.state import HeadState
+
+FORMAT_VERSION = 1
+# `weight` and `bias` are left for the module's properties, which are shaped like a Linear's.
+NAMES = ("head_weight", "head_bias", "mean", "covariance", "lag", "steps", "skipped", "tuning")
+_WHOLE = ("weight", "bias", *NAMES[2:-1])
+# These share a vector, because torch.compile drops writes to a 0-d float64 buffer on the CPU.
+_TUNING = (
+    "mass",
+    "span",
+    "ridge",
+    "wanted_span",
+    "lag_signal",
+    "noise",
+    "batch_ridge",
+    "batch_error",
+)
+
+
+def packed(state: HeadState) -> list[Array]:
+    tuning = torch.stack([getattr(state, name) for name in _TUNING])
+    return [*[getattr(state, name) for name in _WHOLE], tuning]
+
+
+def unpacked(buffers: list[Array], **static: Any) -> HeadState:
+    arrays = zip((*_WHOLE, *_TUNING), (*buffers[:-1], *buffers[-1].unbind()), strict=True)
+    return HeadState(**dict(arrays), **static)
 
 
 class _Overwrite(torch.autograd.Function):  # type: ignore[misc]
@@ -26,6 +53,26 @@ class _Overwrite(torch.autograd.Function):  # type: ignore[misc]
         if axes[0] is not None:
             _Overwrite.apply(old.movedim(axes[0], 0), new.movedim(axes[1], 0))
         return torch.empty(0), None
+
+
+@torch.library.custom_op("ulr_array::snapshot", mutates_args=())  # type: ignore[untyped-decorator]
+def _opaque_copies(buffers: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [x.clone() for x in buffers]
+
+
+_opaque_copies.register_fake(lambda buffers: [torch.empty_like(x) for x in buffers])
+_opaque_copies.register_vmap(lambda info, axes, buffers: (_opaque_copies(buffers), axes[0]))
+
+
+def snapshot(buffers: list[Array]) -> list[Array]:
+    """Copies that a later `overwrite` cannot reach.
+
+    torch.compile sees through `clone`, and may then recompute from the buffers in the backward
+    pass, after they have changed. That gives a wrong gradient with no error.
+    """
+    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        return list(_opaque_copies(buffers))
+    return [x.clone() for x in buffers]
 
 
 def overwrite(buffers: list[Array], values: list[Array]) -> None:

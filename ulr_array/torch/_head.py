@@ -17,24 +17,24 @@ from ulr_array._maths.stateful.accumulation import Accumulation
 from ulr_array._maths.stateful.refit import refit_head
 from ulr_array._maths.stateful.scoring import stored_loss
 from ulr_array._maths.stateful.state import (
-    ARRAYS,
     HeadState,
-    arrays_of,
-    from_arrays,
     init_head,
-    mapped,
     with_head,
 )
 from ulr_array._maths.stateful.update import Pooled, advance, attach, pool_for, solve_again
 from ulr_array._maths.together import together
-from ulr_array.torch._buffers import moved_only, overwrite
+from ulr_array.torch._buffers import (
+    FORMAT_VERSION,
+    NAMES,
+    moved_only,
+    overwrite,
+    packed,
+    snapshot,
+    unpacked,
+)
 from ulr_array.torch._masks import Unignored, row_weights
 from ulr_array.torch._randomness import remember_randomness
 from ulr_array.torch._recomputation import Calls, is_recomputing
-
-FORMAT_VERSION = 1
-# `weight` and `bias` are left for the properties, which are shaped like a Linear's.
-_BUFFERS = tuple(f"head_{name}" if name in ("weight", "bias") else name for name in ARRAYS)
 
 
 class ReducedHead(nn.Module):  # type: ignore[misc]
@@ -103,7 +103,7 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
         self.in_features, self.out_features = state.weight.shape
         self.settings, self.ignore_index, self.check = state.settings, ignore_index, check
         self.process_group, self.sync = process_group, sync
-        for name, x in zip(_BUFFERS, arrays_of(state), strict=True):
+        for name, x in zip(NAMES, packed(state), strict=True):
             self.register_buffer(name, x)
         self.register_buffer("format_version", like.new_full((), FORMAT_VERSION, dtype=torch.int64))
         self.register_buffer("_like", like, persistent=False)
@@ -129,9 +129,8 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
 
     @property
     def state(self) -> HeadState:
-        """The buffers themselves, as `update_head` takes them."""
-        dtype = "float64" if self._like.dtype == torch.float64 else "float32"
-        return from_arrays([self._buffers[name] for name in _BUFFERS], self.settings, dtype)
+        """A copy of the state, as `update_head` takes it."""
+        return self._as_state(snapshot(self._state_buffers()))
 
     @property
     def weight(self) -> Array:
@@ -160,21 +159,22 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
         """
         if targets is None:
             return self._predict(features, sample_weight, mask)
-        state = self.state
         if not self.training:
-            return stored_loss(self._pool(state, features, targets, sample_weight, mask), state)
+            state = self._as_state(self._state_buffers())
+            pooled = self._pool(state, features, targets, sample_weight, mask)
+            return stored_loss(pooled, self.settings.loss, *self._stored())
+        state = self.state
         if self._take_part is not None:
             return self._take_part(self._pool(state, features, targets, sample_weight, mask))
         pooled = self._pool(state, features, targets, sample_weight, mask, shared=True)
         if is_recomputing():
             before = self._calls.recall(features, targets)
             return attach(pooled, before, advance(pooled, before, self.check)[0])[0, 0]
-        before = mapped(state, torch.clone)
-        result, after = advance(pooled, before, self.check)
-        overwrite(arrays_of(state), arrays_of(after))
-        self._calls.record(features, targets, before)
-        self._last_step = before, features.detach()
-        return attach(pooled, before, result)[0, 0]
+        result, after = advance(pooled, state, self.check)
+        self._store(after)
+        self._calls.record(features, targets, state)
+        self._last_step = state, features.detach()
+        return attach(pooled, state, result)[0, 0]
 
     def solve_again(
         self,
@@ -198,9 +198,7 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
                 f"{tuple(old.shape)}; pass that batch again"
             )
         pooled = self._pool(before, features, targets, sample_weight, mask, shared=True, around=old)
-        overwrite(
-            arrays_of(self.state), arrays_of(solve_again(pooled, before, self.state, self.check))
-        )
+        self._store(solve_again(pooled, before, self.state, self.check))
 
     def accumulate(
         self,
@@ -223,7 +221,7 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
         """
         if not self.training:
             raise RuntimeError("accumulate advances the head, so it needs train mode")
-        backend, before = self._backend(), mapped(self.state, torch.clone)
+        backend, before = self._backend(), self.state
         accumulation = Accumulation(before, self.check)
         count = backend.workers.count if backend.workers else 1
         parts, replays, total = list(micro_batches), [], 0.0
@@ -243,7 +241,7 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
                 total = total + loss.detach()
         finally:
             self._take_part = None
-        overwrite(arrays_of(self.state), arrays_of(after))
+        self._store(after)
         self._last_step = None
         return backend.across(total) / count
 
@@ -278,8 +276,7 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
 
     def reset_parameters(self) -> None:
         """Forget everything. It also fills a head that was made on the meta device."""
-        fresh = init_head(self.in_features, self.out_features, like=self._like)
-        overwrite(arrays_of(self.state), arrays_of(fresh))
+        self._store(init_head(self.in_features, self.out_features, like=self._like))
         self.format_version.fill_(FORMAT_VERSION)
         self._forget_calls()
 
@@ -291,6 +288,21 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
     def extra_repr(self) -> str:
         given = [f"{name}={x!r}" for name, x in vars(self.settings).items() if x is not None]
         return ", ".join([f"{self.in_features}, {self.out_features}", *given])
+
+    def _state_buffers(self) -> list[Array]:
+        return [self._buffers[name] for name in NAMES]
+
+    def _as_state(self, buffers: list[Array]) -> HeadState:
+        dtype = "float64" if self._like.dtype == torch.float64 else "float32"
+        return unpacked(buffers, settings=self.settings, feature_dtype=dtype)
+
+    def _store(self, state: HeadState) -> None:
+        overwrite(self._state_buffers(), packed(state))
+
+    def _stored(self) -> list[Array]:
+        """The weight and bias, copied if a backward pass may need them after the next step."""
+        stored = [self.head_weight, self.head_bias]
+        return snapshot(stored) if torch.is_grad_enabled() else stored
 
     def _backend(self) -> Backend:
         workers = workers_of(self.process_group) if self.sync else None
@@ -326,7 +338,7 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
             raise ValueError("sample_weight and mask weigh the loss, so they need targets")
         backend = backend_of({"features": features, "the head": self.head_weight})
         dtype = torch.float64 if features.dtype == torch.float64 else torch.float32
-        weight, bias = (x.to(dtype, copy=True) for x in (self.head_weight, self.head_bias))
+        weight, bias = (x.to(dtype) for x in self._stored())
         predictions = Head(weight, bias, has_output_axis=True).predict(features)
         return (
             backend.cast(predictions, features.dtype)
@@ -335,10 +347,7 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
         )
 
     def _adopt(self, head: Head) -> None:
-        state = self.state
-        overwrite(
-            arrays_of(state), arrays_of(with_head(backend_of({"z": state.weight}), state, head))
-        )
+        self._store(with_head(backend_of({"the head": self.head_weight}), self.state, head))
         self._last_step = None
 
     def _warn_of_skips(self) -> None:
@@ -365,7 +374,7 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
         return twin
 
     def _apply(self, change: Any, recurse: bool = True) -> Self:
-        kept = {name: self._buffers[name] for name in (*_BUFFERS, "format_version")}
+        kept = {name: self._buffers[name] for name in (*NAMES, "format_version")}
         self._buffers.update({name: moved_only(x, change) for name, x in kept.items()})
         self._buffers["_like"] = change(self._like)
         self._forget_calls()

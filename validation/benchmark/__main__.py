@@ -6,10 +6,16 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from validation.benchmark import learnt, logistic, squared
+from validation.benchmark import head, learnt, logistic, ridge, squared
 from validation.benchmark.timing import FULL, SMOKE, Comparison, machine
 
-SUITES = {"squared": squared.run, "logistic": logistic.run, "learnt": learnt.run}
+SUITES = {
+    "squared": squared.run,
+    "logistic": logistic.run,
+    "learnt": learnt.run,
+    "head": head.run,
+    "ridge": ridge.run,
+}
 
 
 def plot(comparisons: list[Comparison], path: Path) -> None:

@@ -1,6 +1,7 @@
 import functools
 import pickle
 import tracemalloc
+import warnings
 
 import jax
 import numpy as np
@@ -51,18 +52,18 @@ def test_any_order_of_merging():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_right_or_it_says_so(dtype, recwarn):
+def test_right_or_it_says_so(dtype):
     verdicts = []
 
     @open_library("numpy").for_all(seed=seeds, shape=shapes, intercept=st.booleans())
     def check(seed, shape, intercept):
         z, y, options = hard_problem(seed, shape, dtype, True, False, intercept)
-        exact = ulr.reduced_objective(z.astype(float), y.astype(float), **options)
-        stats = ulr.moments(z, y, sample_weight=options.pop("sample_weight"))
-        recwarn.clear()
-        head = ulr.fit_head(stats, **options)
-        verdicts.append(not recwarn.list)
-        if exact.reliable and verdicts[-1]:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            exact = ulr.reduced_objective(z.astype(float), y.astype(float), **options)
+            stats = ulr.moments(z, y, sample_weight=options.pop("sample_weight"))
+            head = ulr.fit_head(stats, **options)
+        verdicts.append(not caught)
+        if not caught:
             assert_close(head.weight, exact.head.weight, TOLERANCE[dtype])
 
     assert sum(verdicts) > len(verdicts) / 3

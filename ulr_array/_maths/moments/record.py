@@ -64,9 +64,11 @@ def _describe(stats: Moments) -> str:
     return f"{d} features and " + (f"{k} outputs" if stats.has_output_axis else "no output axis")
 
 
+_ARRAYS = tuple(entry.name for entry in fields(Moments) if not entry.metadata)
+
+
 def mapped(stats: Moments, change: Callable[[Array], Array]) -> Moments:
-    names = [entry.name for entry in fields(Moments) if not entry.metadata]
-    return replace(stats, **{name: change(getattr(stats, name)) for name in names})
+    return replace(stats, **{name: change(getattr(stats, name)) for name in _ARRAYS})
 
 
 def layout_of(backend: Backend, stats: Moments, intercept: bool) -> Layout:

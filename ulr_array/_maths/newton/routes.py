@@ -1,6 +1,5 @@
 """Which routes to try for a Newton step, and the derivatives of its result."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ from ulr_array._maths import attempts
 from ulr_array._maths.attempts import Attempt
 from ulr_array._maths.batch import Batch, Layout, check_amount, check_count, check_flag
 from ulr_array._maths.dtypes import is_float
-from ulr_array._maths.losses import Custom, RowLoss
+from ulr_array._maths.losses import RowLoss
 from ulr_array._maths.newton.design import raise_for_batch
 from ulr_array._maths.newton.hessian import LARGEST_DENSE
 from ulr_array._maths.newton.step import Route, attempt, value_at
@@ -98,12 +97,7 @@ def solve_newton(
     checked: bool,
     options: Options,
 ) -> Attempt:
-    def run(function: Callable[..., Any], route: Route, *arrays: Any) -> Any:
-        if not isinstance(route.loss, Custom):
-            return backend.run(function, route, *arrays)
-        with backend.full_precision():  # a user's loss may change, so it is never compiled in
-            return function(backend, route, *arrays)
-
+    run = options.loss.runner(backend)
     routes = _plan(backend, layout, batch, dtypes, solver, checked, options)
     tracked = backend.is_tracked(*batch.arrays())
     fixed = batch.map(backend.detach) if tracked else batch

@@ -27,7 +27,7 @@ from ulr_array._maths.stateful.summary import Summary
 _ERROR_ALLOWED = 1e-3
 _MOST_PARAMETERS_PER_ROW = 2 / 3
 _RIDGE_SHARE = 0.01  # of the ridge that would predict best
-_FIRST_RIDGE = 1e-7
+_FIRST_RIDGE, _LEAST_RIDGE = 1e-7, 1e-9
 _PROBES = 8
 # While it is further than this factor from being used, it is solved only now and then.
 _NEAR, _LOOK_EVERY = 3.0, 8
@@ -80,7 +80,7 @@ def prefer_batch_head(
     own = Proposal(batch.mean, weight, at_mean, penalty, other.reliable)
     picked = Proposal(*[xp.where(chosen, x, y) for x, y in zip(own, other, strict=True)])
     relative = xp.sqrt(relative * _RIDGE_SHARE * noise * d / batch.rows)
-    relative = xp.clip(relative, min=tuning.RIDGE_FLOOR)
+    relative = xp.clip(relative, min=_LEAST_RIDGE)
     relative, error = (
         xp.where(due, relative, past.batch_ridge),
         xp.where(due, error, past.batch_error),

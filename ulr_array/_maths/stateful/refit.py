@@ -54,11 +54,11 @@ def refit_head(
 
 
 def _choose_ridge(backend: Backend, state: HeadState, stats: Moments) -> float:
-    """By generalised cross-validation if that applies, or else as for a step on all these rows."""
+    """By generalised cross-validation if that applies, or else as in `tuning`, for all these rows."""
     intercept, d = state.settings.intercept, state.weight.shape[0]
     if state.settings.is_squared and stats.concentration < 1:
         return score_moments(stats, None, None, intercept).best
     spread = (stats if intercept else about_origin(stats)).covariance
     scale = float(backend.xp.mean(backend.diagonal(spread))) or 1.0
     unit = float(state.noise) or 1.0
-    return unit * min(tuning.RIDGE_CEILING, d * float(stats.concentration)) * scale
+    return unit * min(tuning.NEWTON_RIDGE, d * float(stats.concentration)) * scale

@@ -3,18 +3,16 @@
 import math
 
 from ulr_array._backends import Array
-from ulr_array._maths.losses import row_loss
-from ulr_array._maths.stateful.state import HeadState
+from ulr_array._maths.losses import Loss, row_loss
 from ulr_array._maths.stateful.step import Plan, design_of
 from ulr_array._maths.stateful.update import Pooled
 
 
-def stored_loss(pooled: Pooled, state: HeadState) -> Array:
+def stored_loss(pooled: Pooled, name: str | Loss, weight: Array, bias: Array) -> Array:
     """The mean loss with no penalty; NaN if the batch's values are not valid."""
     backend, layout, batch = pooled
-    xp, loss = backend.xp, row_loss(state.settings.loss)
-    # Copies, since a stateful front door may overwrite the state before the backward pass.
-    weight, bias = (backend.cast(x, layout.dtype) + 0 for x in (state.weight, state.bias))
+    xp, loss = backend.xp, row_loss(name)
+    weight, bias = (backend.cast(x, layout.dtype) for x in (weight, bias))
     with backend.full_precision():
         design, valid = design_of(backend, Plan(layout, layout.dtype, loss), batch)
         predictions = design.inputs @ weight + bias

@@ -83,24 +83,22 @@ class HeadState(Record):
         return Head(weight, bias, has_output_axis=True)
 
 
-ARRAYS = tuple(entry.name for entry in dataclasses.fields(HeadState) if not entry.metadata)
+_ARRAYS = tuple(entry.name for entry in dataclasses.fields(HeadState) if not entry.metadata)
 TUNING = ("wanted_span", "lag_signal", "noise", "batch_ridge", "batch_error", "skipped")
-COUNTS = ("steps", "skipped")
+_COUNTS = ("steps", "skipped")
 
 
-def arrays_of(state: HeadState) -> list[Array]:
-    return [getattr(state, name) for name in ARRAYS]
-
-
-def from_arrays(arrays: list[Array], settings: Settings, feature_dtype: str) -> HeadState:
-    fields: list[Any] = [*arrays, settings, feature_dtype]
-    return HeadState(*fields)
+def _arrays_of(state: HeadState) -> list[Array]:
+    return [getattr(state, name) for name in _ARRAYS]
 
 
 def mapped(state: HeadState, change: Callable[..., Array], *others: HeadState) -> HeadState:
     """Change every array, given the same one of any other states."""
-    changed = [change(*same) for same in zip(*map(arrays_of, (state, *others)), strict=True)]
-    return from_arrays(changed, state.settings, state.feature_dtype)
+    fields: list[Any] = [
+        change(*same) for same in zip(*map(_arrays_of, (state, *others)), strict=True)
+    ]
+    fields += [state.settings, state.feature_dtype]
+    return HeadState(*fields)
 
 
 def init_head(
@@ -144,10 +142,10 @@ def init_head(
     arrays = {
         name: xp.zeros(
             shapes.get(name, ()),
-            dtype=integer if name in COUNTS else widest(backend),
+            dtype=integer if name in _COUNTS else widest(backend),
             device=backend.device,
         )
-        for name in ARRAYS
+        for name in _ARRAYS
     }
     arrays["wanted_span"] = arrays["wanted_span"] + 1
     state = HeadState(**arrays, settings=settings, feature_dtype=dtype_name(backend, dtype))

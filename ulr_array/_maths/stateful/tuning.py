@@ -9,7 +9,8 @@ Ridge and damping.  Suppose that the signal is spread evenly over d features of 
 that the share ν of the targets' variance is noise. The best ridge for n rows is then νd/n·s². The
 ridge is that, for the rows in memory, up to a small ceiling: a larger one predicts well but
 starves the weak features of gradient. What the ceiling withholds goes into the damping, which
-steadies the same directions and biases nothing.
+steadies the same directions and biases nothing. Other losses have no ν, and on rows seen in earlier
+epochs they would ask for ever more confidence, so their ridge is a fixed multiple of s².
 
 Every choice is relative to s² or is a ratio of losses, so no scale of features or targets matters.
 """
@@ -26,7 +27,7 @@ _PACE, _SIGNAL_DECAY = 0.15, 0.98  # of log τ
 _SHORTEST, _LONGEST = 1e-3, 1e4
 # c·I understates a row's steepest curvature, so shorter memories would overshoot.
 _SHORTEST_FOR_NEWTON = 4.0
-RIDGE_CEILING, RIDGE_FLOOR = 2e-3, 1e-9
+_RIDGE_CEILING, NEWTON_RIDGE = 2e-3, 4e-3
 _DAMPING, _LEAST_FEATURES_PER_ROW = 4.0, 0.5
 _NOISE_DECAY = 0.9
 
@@ -60,8 +61,9 @@ def choose(backend: Backend, state: HeadState, batch: Summary, noise: Array) -> 
     past = xp.minimum(wanted, state.span)
     noise = xp.where(state.steps == 0, noise, state.noise)
     per_row = state.weight.shape[0] / batch.rows
-    ceiling = RIDGE_CEILING * (xp.ones_like(noise) if state.settings.is_squared else noise)
-    ridge = xp.minimum(noise * per_row / (1 + past), ceiling)
+    ridge = NEWTON_RIDGE * noise
+    if state.settings.is_squared:
+        ridge = xp.clip(noise * per_row / (1 + past), max=_RIDGE_CEILING)
     damping = _DAMPING * noise * xp.clip(per_row, min=_LEAST_FEATURES_PER_ROW) / (1 + past)
     return Choice(past, ridge, damping)
 

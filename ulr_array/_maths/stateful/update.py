@@ -140,11 +140,8 @@ def advance(pooled: Pooled, state: HeadState, check: bool) -> tuple[Attempt, Hea
     here = Pooled(backend, layout, batch)
     if state.settings.is_untuned:
         result, new = _untuned_step(here, state, checked)
-    elif isinstance(loss, Custom):
-        with backend.full_precision():  # it may change, so it is never compiled in
-            result, new = tuned_step(backend, here.plan(state), state, batch)
     else:
-        result, new = backend.run(tuned_step, here.plan(state), state, batch)
+        result, new = loss.runner(backend)(tuned_step, here.plan(state), state, batch)
     if checked and not state.settings.is_untuned and backend.anywhere(~result.reliable):
         raise_together(backend, batch, lambda lax: raise_for_batch(*here, loss, lax))
         advice = attempts.remedy(backend, [here.plan(state).dtype], "leave ridge and prox unset")
@@ -185,8 +182,7 @@ def _untuned_step(pooled: Pooled, state: HeadState, checked: bool) -> tuple[Atte
     new = replace(
         state, weight=result.weight, bias=result.bias[0, :], span=ones, ridge=ones * settings.ridge
     )
-    with backend.full_precision():
-        return conclude(backend, None, result, state, new)
+    return backend.call(conclude, None, result, state, new)
 
 
 def attach(pooled: Pooled, state: HeadState, result: Attempt) -> Array:
@@ -195,7 +191,7 @@ def attach(pooled: Pooled, state: HeadState, result: Attempt) -> Array:
     Among workers the derivative is scaled up by their number, for the caller to average.
     """
     backend, layout, batch = pooled
-    xp, value, reliable = backend.xp, result.value, result.reliable
+    xp, value, reliable = backend.xp, backend.cast(result.value, layout.dtype), result.reliable
     grad = result.grad if backend.workers is None else result.grad * backend.workers.count
     carrier = xp.zeros_like(value[0, 0])
     if is_float(backend, batch.features):
@@ -216,6 +212,5 @@ def attach(pooled: Pooled, state: HeadState, result: Attempt) -> Array:
     route = Route(layout, plan.dtype, plan.loss, damping, False, 0.0, 0, False, False)
     # The zero ties this to the features, so that a mixed second derivative raises too.
     tie = backend.cast(xp.where(reliable, carrier * 0, xp.zeros_like(carrier)), result.weight.dtype)
-    with backend.full_precision():
-        side = value_at(backend, route, fixed, result.weight + tie, result.bias)
+    side = plan.loss.runner(backend)(value_at, route, fixed, result.weight + tie, result.bias)
     return value + carrier + backend.cast(side - backend.detach(side), value.dtype)

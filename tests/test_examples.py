@@ -1,0 +1,57 @@
+import importlib
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+
+def run(name, steps):
+    return importlib.import_module(f"examples.{name}").main(steps)
+
+
+def test_the_convnet():
+    assert run("torch_convnet", 60) > 0.88
+
+
+# Lightning advises on data loaders and hardware.
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_the_lightning_module(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run("lightning_module", 60) > 0.85
+
+
+def test_torchrun():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    launch = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, "-m"]
+    done = subprocess.run(
+        [*command, "examples.torchrun_ddp", "--steps", "60"],
+        cwd=Path(__file__).parent.parent,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": loopback},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert float(re.search(r"accuracy: (.*)%", done.stdout)[1]) > 88
+
+
+def test_optax():
+    with jax.numpy_dtype_promotion("standard"):
+        assert run("jax_optax", 200) < 1e-3
+
+
+def test_few_shot():
+    assert run("few_shot", 150) < 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_physics_informed_network():
+    assert run("physics_informed", 60) < 1e-2

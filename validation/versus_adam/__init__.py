@@ -1,0 +1,1 @@
+"""The default head against tuned Adam."""
