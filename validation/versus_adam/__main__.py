@@ -1,40 +1,16 @@
-"""Train with the default head and with tuned Adam, and compare them. It resumes where it stopped."""
+"""Train with the default head and with tuned Adam, and compare them. It can be resumed."""
 
 import argparse
-import functools
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
 from pathlib import Path
 
-import torch
-from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from validation.versus_adam import clock, plots, report, search, training
-from validation.versus_adam.data import Splits
-from validation.versus_adam.tasks import BATCHES, CELLS, TASKS, Cell
+from validation.versus_adam import clock, plots, report, search, training, worker
+from validation.versus_adam.tasks import BATCHES, CELLS, TASKS
 
 QUICK = ("smooth", "burgers", "california")
-
-
-@functools.lru_cache(1)
-def _load(name: str, folder: Path) -> Splits:
-    return TASKS[name].load(folder)
-
-
-def _tune(cell: Cell, side: str, folder: Path, results: Path) -> None:
-    torch.set_num_threads(1)
-    runs = search.read_runs(results)
-
-    def get(key: search.Key) -> search.Record:
-        if key not in runs:
-            rate, seed = search.rate_at(key[-2]), key[-1]
-            with threadpool_limits(1):
-                record = training.run(cell, _load(cell.name, folder), side, rate, seed, cell.steps)
-            runs[key] = search.append_run(results, key, record)
-        return runs[key]
-
-    search.tuned_runs(cell, side, get)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -57,16 +33,16 @@ def main(argv: list[str] | None = None) -> None:
     jobs = [(cell, side, arguments.data, results) for cell in cells for side in training.SIDES]
     if arguments.jobs == 1:
         for job in tqdm(jobs, "Training"):
-            _tune(*job)
+            worker.tune(*job)
     else:
         with ProcessPoolExecutor(arguments.jobs, get_context("spawn")) as pool:
-            pending = [pool.submit(_tune, *job) for job in jobs]
+            pending = [pool.submit(worker.tune, *job) for job in jobs]
             for future in tqdm(as_completed(pending), "Training", len(pending)):
                 future.result()
     if arguments.no_clock:
         return
     costs = clock.costs(
-        cells, lambda name: _load(name, arguments.data), results.with_suffix(".json")
+        cells, lambda name: worker.load(name, arguments.data), results.with_suffix(".json")
     )
     runs = search.read_runs(results)
     outcomes = [report.outcome(cell, runs, costs[cell]) for cell in cells]

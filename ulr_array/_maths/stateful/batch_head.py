@@ -26,7 +26,7 @@ from ulr_array._maths.stateful.summary import Summary
 
 _ERROR_ALLOWED = 1e-3
 _MOST_PARAMETERS_PER_ROW = 2 / 3
-_RIDGE_SHARE = 0.01  # of the ridge that would predict best
+_RIDGE_SHARE = 1e-3  # of the ridge that would predict best
 _FIRST_RIDGE, _LEAST_RIDGE = 1e-7, 1e-9
 _PROBES = 8
 # While it is further than this factor from being used, it is solved only now and then.

@@ -54,7 +54,7 @@ def refit_head(
 
 
 def _choose_ridge(backend: Backend, state: HeadState, stats: Moments) -> float:
-    """By generalised cross-validation if that applies, or else as in `tuning`, for all these rows."""
+    """By generalised cross-validation if that applies, or else as `tuning` would."""
     intercept, d = state.settings.intercept, state.weight.shape[0]
     if state.settings.is_squared and stats.concentration < 1:
         return score_moments(stats, None, None, intercept).best
