@@ -8,7 +8,7 @@ import pytest
 import ulr_array as ulr
 
 ROOT = Path(ulr.__file__).parent
-LAYERS = ["_backends", "_maths", "_training"]
+LAYERS = ["_backends", "_maths", "bounds", "_training"]
 
 
 def imports(layer):
@@ -24,8 +24,9 @@ def test_imports_point_down(layer):
     assert [m for m in imports(layer) if m.startswith("ulr_") and not m.startswith(allowed)] == []
 
 
-def test_the_mathematics_names_no_backend():
-    assert [m for m in imports("_maths") if re.match(r"numpy|scipy|torch|jax|cupy", m)] == []
+@pytest.mark.parametrize("layer", ["_maths", "bounds"])
+def test_the_mathematics_names_no_backend(layer):
+    assert [m for m in imports(layer) if re.match(r"numpy|scipy|torch|jax|cupy", m)] == []
 
 
 def test_every_public_name_is_exported():

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import ulr_array as ulr
+import ulr_reference
 
 LINEAR = ("Norris", "Pontius", "NoInt1", "Longley", "Wampler1", "Wampler3")
 
@@ -27,8 +28,18 @@ def digits(path: Path, backend: ulr.Backend) -> tuple[float, bool]:
     z, y, certified = read(path)
     out = ulr.reduced_objective(backend.asarray(z), backend.asarray(y), 0, intercept=0 in certified)
     found = np.r_[backend.to_numpy(out.head.bias), backend.to_numpy(out.head.weight)]
+    return _correct_digits(found, certified), bool(out.reliable)
+
+
+def reference_digits(path: Path) -> float:
+    z, y, certified = read(path)
+    head = ulr_reference.reduced_objective(z, y, 0, intercept=0 in certified).head
+    return _correct_digits(np.r_[head.bias, head.weight], certified)
+
+
+def _correct_digits(found: Any, certified: dict[int, float]) -> float:
     worst = max(abs(found[index] / value - 1) for index, value in certified.items())
-    return -float(np.log10(max(worst, 1e-15))), bool(out.reliable)
+    return -float(np.log10(max(worst, 1e-15)))
 
 
 def main() -> None:
@@ -37,10 +48,12 @@ def main() -> None:
     parser.add_argument("--backend", default="numpy")
     arguments = parser.parse_args()
     for name in LINEAR:
-        found, reliable = digits(
-            arguments.folder / f"{name}.dat", ulr.get_backend(arguments.backend)
+        path = arguments.folder / f"{name}.dat"
+        found, reliable = digits(path, ulr.get_backend(arguments.backend))
+        verdict = "reliable" if reliable else "not reliable"
+        print(
+            f"{name:9} {found:4.1f} digits, {verdict}; the reference {reference_digits(path):4.1f}"
         )
-        print(f"{name:9} {found:4.1f} digits, {'reliable' if reliable else 'not reliable'}")
 
 
 if __name__ == "__main__":

@@ -73,3 +73,12 @@ def test_the_papers_formula_for_the_parameters():
     jacobian = reference.finite_difference_jacobian(features, theta)
     found = reference.parameter_gradient(features(theta), y, jacobian, theta, ridge=0.1, mu=0.3)
     assert_close(found, reference.finite_difference_gradient(f, theta), 1e-9)
+
+
+def test_nists_certified_values_for_the_problems_that_are_formulas():
+    x = np.arange(21.0)[:, None] ** np.arange(1, 6)
+    wampler1 = reference.reduced_objective(x, 1 + x.sum(axis=1), 0).head
+    np.testing.assert_allclose(np.r_[wampler1.bias, wampler1.weight], 1, rtol=1e-8)
+    x = np.arange(60.0, 71)
+    noint1 = reference.reduced_objective(x[:, None], x + 70, 0, intercept=False).head
+    np.testing.assert_allclose(noint1.weight, 2.07438016528926, rtol=1e-14)

@@ -9,6 +9,7 @@ from typing import Any
 
 import ulr_array as ulr
 from ulr_array._backends import LIBRARIES, describe
+from ulr_array._cli import oracle
 
 _DEMO_MODULES = ("matplotlib", "sklearn", "tqdm")
 
@@ -34,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=ulr.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="list the backends and devices found")
+    oracle.add_commands(commands)
     train = commands.add_parser("train", help="train an MLP by ULR and by the plain method")
     train.add_argument(
         "data",
@@ -98,6 +100,8 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if arguments.command == "info":
             _info()
+        elif arguments.command == "oracle":
+            return oracle.run(arguments)
         else:
             from ulr_array._cli.compare import compare
 

@@ -74,6 +74,12 @@ def check_amount(name: str, value: Any) -> float:
     return float(value)
 
 
+def check_positive(name: str, value: Any) -> float:
+    if check_amount(name, value) == 0:
+        raise ValueError(f"{name} must be positive; got 0")
+    return float(value)
+
+
 def check_strength(name: str, value: Any) -> Array | float:
     if isinstance(value, numbers.Real) or not hasattr(value, "shape"):
         return check_amount(name, value)

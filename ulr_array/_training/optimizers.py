@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ulr_array._backends import Array
-from ulr_array._maths.batch import check_amount
+from ulr_array._maths.batch import check_amount, check_positive
 
 
 class Optimizer(Protocol):
@@ -51,10 +51,8 @@ class Adam:
 
     def __post_init__(self) -> None:
         check_amount("learning_rate", self.learning_rate)
-        if check_amount("epsilon", self.epsilon) == 0:
-            raise ValueError("epsilon must be positive; got 0")
         # A NumPy scalar would widen float32 parameters.
-        object.__setattr__(self, "epsilon", float(self.epsilon))
+        object.__setattr__(self, "epsilon", check_positive("epsilon", self.epsilon))
         for name in ("beta1", "beta2"):
             object.__setattr__(self, name, _check_decay(name, getattr(self, name)))
 
