@@ -12,9 +12,17 @@ from ulr_array._maths.select_ridge import Selection, select_ridge
 from ulr_array._maths.stateful.state import HeadState, init_head
 from ulr_array._maths.stateful.update import update_head
 from ulr_array._training.feature_maps import MLP, FeatureMap, LinearMap
+from ulr_array._training.fixed_features import (
+    Recipe,
+    SGDRun,
+    feature_moments,
+    sgd_recipe,
+    train_sgd,
+)
 from ulr_array._training.loop import Training, train
 from ulr_array._training.model import Model
 from ulr_array._training.optimizers import SGD, Adam
+from ulr_array._training.random_features import RandomFeatures
 from ulr_array._training.run import Evaluation
 from ulr_array._training.storage import load, save
 
@@ -33,10 +41,14 @@ __all__ = [
     "Loss",
     "Model",
     "Moments",
+    "RandomFeatures",
+    "Recipe",
     "Reduced",
+    "SGDRun",
     "Selection",
     "Training",
     "UnreliableWarning",
+    "feature_moments",
     "fit_head",
     "get_backend",
     "init_head",
@@ -45,6 +57,8 @@ __all__ = [
     "reduced_objective",
     "save",
     "select_ridge",
+    "sgd_recipe",
     "train",
+    "train_sgd",
     "update_head",
 ]

@@ -9,6 +9,7 @@ from ulr_reference.derivatives import (
     parameter_gradient,
 )
 from ulr_reference.objective import reduced_objective
+from ulr_reference.random_features import fourier_features, gaussian_kernel, sgd
 from ulr_reference.records import Head, Reduced
 
 __all__ = [
@@ -16,6 +17,9 @@ __all__ = [
     "Reduced",
     "finite_difference_gradient",
     "finite_difference_jacobian",
+    "fourier_features",
+    "gaussian_kernel",
     "parameter_gradient",
     "reduced_objective",
+    "sgd",
 ]

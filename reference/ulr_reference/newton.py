@@ -25,7 +25,7 @@ import numpy as np
 from ulr_reference.records import Answer, Floats, Task
 
 
-def _derivatives(loss: Any, x: Floats, y: Floats) -> tuple[Floats, Floats, Floats]:
+def loss_derivatives(loss: Any, x: Floats, y: Floats) -> tuple[Floats, Floats, Floats]:
     """Each row's loss (m,), gradient (m, k) and Hessian (m, k, k) at the predictions x."""
     identity = np.eye(x.shape[1])
     if loss == "logistic":
@@ -55,7 +55,7 @@ def solve_newton(task: Task, loss: Any, ridge: float, prox: float, intercept: bo
     start = np.vstack([previous.weight, previous.bias]) if intercept else previous.weight
     n = len(start)
     around = u @ start if around is None else around
-    values, g, h = _derivatives(loss, around, y)
+    values, g, h = loss_derivatives(loss, around, y)
 
     def slopes(head: Floats) -> Floats:
         return np.asarray(g + np.einsum("icf,if->ic", h, u @ head - around))
@@ -75,6 +75,6 @@ def solve_newton(task: Task, loss: Any, ridge: float, prox: float, intercept: bo
     moved, final = u @ head - around, slopes(head)
     model = shares[:, 0] @ (values + np.sum(moved * (g + final) / 2, axis=1))
     penalties = np.sum(ridges * head**2) + prox * np.sum((head - start) ** 2)
-    data_loss = float(shares[:, 0] @ _derivatives(loss, u @ head, y)[0])
+    data_loss = float(shares[:, 0] @ loss_derivatives(loss, u @ head, y)[0])
     weight, bias = head[:d], head[d] if intercept else np.zeros(k)
     return Answer(model + penalties / 2, data_loss, shares * final @ weight.T, weight, bias)

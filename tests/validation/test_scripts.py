@@ -3,8 +3,9 @@ import pytest
 from sklearn.datasets import load_digits
 
 import ulr_array as ulr
-from validation import nist, stability
+from validation import bounds, nist, stability
 from validation.benchmark.__main__ import main as benchmark
+from validation.random_features import rates, real
 
 
 @pytest.mark.parametrize("suite", ["squared", "logistic", "learnt"])
@@ -14,7 +15,15 @@ def test_the_benchmark_runs_and_agrees_with_its_baselines(tmp_path, capsys, suit
     assert (tmp_path / f"speed-{suite}.png").exists()
 
 
-@pytest.mark.parametrize(("suite", "rival"), [("head", "Linear"), ("ridge", "RidgeCV")])
+@pytest.mark.parametrize(
+    ("suite", "rival"),
+    [
+        ("head", "Linear"),
+        ("ridge", "RidgeCV"),
+        ("features", "RBFSampler"),
+        ("estimators", "digits"),
+    ],
+)
 def test_the_tables_with_no_plot(capsys, suite, rival):
     benchmark(["--only", suite, "--smoke"])
     assert rival in capsys.readouterr().out
@@ -28,6 +37,27 @@ def test_nist_digits_are_counted(tmp_path):
         pytest.approx(4, abs=0.01),
         True,
     )
+
+
+def test_the_bounds_are_plotted(tmp_path):
+    x, y = load_digits(return_X_y=True)
+    np.savez(tmp_path / "digits.npz", x=x[:200], y=y[:200])
+    bounds.main(
+        [str(tmp_path / "digits.npz"), "--trials", "4", "--steps", "5", "--plots", str(tmp_path)]
+    )
+    assert sorted(path.name for path in tmp_path.glob("*.png")) == ["batch-sizes.png", "bounds.png"]
+
+
+def test_the_excess_risk_falls(tmp_path):
+    slopes = rates.run([100, 2000], tmp_path)
+    assert max(slopes.values()) < -0.2
+
+
+def test_the_susy_format(tmp_path):
+    x = np.random.default_rng(0).normal(size=(1500, 18))
+    np.savetxt(tmp_path / "SUSY.csv.gz", np.c_[x[:, 0] > 0, x], delimiter=",")
+    by_width = real.run({"SUSY": real.susy(tmp_path / "SUSY.csv.gz")}, tmp_path)["SUSY"]
+    assert by_width[-1] < 0.25 < by_width[0]
 
 
 def test_stability_resumes(tmp_path, monkeypatch):

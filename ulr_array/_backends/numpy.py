@@ -82,6 +82,12 @@ class NumPyBackend(Backend):
     def matmul_over(self, owned: Array, x: Array, y: Array) -> Array:
         return np.matmul(x, y, out=owned if owned.flags.c_contiguous else None)
 
+    def scaled_cosine(self, owned: Array, size: float) -> Array:
+        return np.multiply(np.cos(owned, out=owned), size, out=owned)
+
+    def take_rows(self, x: Array, indices: Array) -> Array:
+        return np.asarray(x)[indices]  # `take` would first copy a whole array that is not C-ordered
+
     def column_dots(self, x: Array, y: Array) -> Array:
         if x.size <= _FEW_ENTRIES:
             return np.vecdot(x.mT, y.mT)[..., None, :]

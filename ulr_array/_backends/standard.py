@@ -226,6 +226,13 @@ class Backend:
         """`x @ y`, reusing the memory of `owned`, which has its shape and is given up."""
         return x @ y
 
+    def scaled_cosine(self, owned: Array, size: float) -> Array:
+        """`size * cos(owned)`, reusing the memory of `owned`, which the caller gives up."""
+        return size * self.xp.cos(owned)
+
+    def take_rows(self, x: Array, indices: Array) -> Array:
+        return self.xp.take(x, indices, axis=0)
+
     def column_dots(self, x: Array, y: Array) -> Array:
         """The dot product of each pair of columns, shaped (..., 1, columns)."""
         return self.xp.sum(x * y, axis=-2, keepdims=True)

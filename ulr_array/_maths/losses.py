@@ -43,6 +43,9 @@ class RowLoss:
 
     ignores_shifts: ClassVar[bool] = False  # adding one number to all of a row's predictions
     accepted_targets: ClassVar[str] = ""
+    steepest: ClassVar[float] = (
+        1.0  # the largest eigenvalue that a built-in loss's Hessian can have
+    )
 
     def runner(self, backend: Backend) -> Callable[..., Any]:
         """How to run a function of this loss."""
@@ -58,6 +61,10 @@ class RowLoss:
     def value(self, backend: Backend, x: Array, y: Array) -> Array:
         return backend.row_sums((x - y) ** 2) / 2
 
+    def predicted(self, backend: Backend, x: Array) -> Array:
+        """For a built-in loss, the targets at which its slope would vanish."""
+        return x
+
     def expand(self, backend: Backend, x: Array, y: Array) -> Expansion:
         return Expansion(x - y, lambda v: v, backend.xp.ones_like(x[..., :1]))
 
@@ -71,6 +78,7 @@ class Multinomial(RowLoss):
     gradient is tp − y and its Hessian t(diag p − ppᵀ)."""
 
     ignores_shifts = True
+    steepest = 0.5
     accepted_targets = "probabilities that sum to 1, or integer labels with classes="
 
     def check_layout(self, layout: Layout) -> None:
@@ -91,9 +99,12 @@ class Multinomial(RowLoss):
         xp, x = backend.xp, self._shifted(backend, x)
         return backend.row_sums((xp.log(backend.row_sums(xp.exp(x))) - x) * y)
 
+    def predicted(self, backend: Backend, x: Array) -> Array:
+        odds = backend.xp.exp(self._shifted(backend, x))
+        return odds / backend.row_sums(odds)
+
     def expand(self, backend: Backend, x: Array, y: Array) -> Expansion:
-        p = backend.xp.exp(self._shifted(backend, x))
-        p = p / backend.row_sums(p)
+        p = self.predicted(backend, x)
         expected = p * backend.row_sums(y)
         sure = backend.cast(p > 0.75, p.dtype)
 
@@ -117,6 +128,11 @@ class Binary(RowLoss):
     """Σ_c −y_c log σ(x_c) − (1 − y_c) log σ(−x_c): one independent label in each column."""
 
     accepted_targets = "numbers from 0 to 1"
+    steepest = 0.25
+
+    def predicted(self, backend: Backend, x: Array) -> Array:
+        odds = backend.xp.exp(-abs(x))
+        return backend.xp.where(x > 0, backend.xp.ones_like(odds), odds) / (1 + odds)
 
     def refuses(self, backend: Backend, targets: Array) -> Array | None:
         return backend.xp.any((targets < 0) | (targets > 1), axis=-1, keepdims=True)

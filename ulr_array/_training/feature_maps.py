@@ -19,7 +19,8 @@ Pullback: TypeAlias = Callable[[Array], Params]
 class FeatureMap(Protocol):
     """Features that can be trained with no autodiff.
 
-    A map may also have `init(input_size, rng)`, which draws its first parameters as NumPy arrays.
+    A map may also have `init(input_size, rng)`, which draws its first parameters as NumPy arrays;
+    or `draw(x, rng)`, which draws them for rows like `x`, on their backend.
     """
 
     def apply(self, params: Params, x: Array, /) -> tuple[Array, Pullback]:
@@ -29,7 +30,7 @@ class FeatureMap(Protocol):
         """
 
 
-def _as_rows(x: Array, first_weight: Array) -> tuple[Any, Array]:
+def as_rows(x: Array, first_weight: Array) -> tuple[Any, Array]:
     backend = backend_of({"x": x, "params": first_weight})
     size = first_weight.shape[0]
     if x.ndim < 1 or math.prod(x.shape[1:]) != size:
@@ -51,7 +52,7 @@ class LinearMap:
 
     def apply(self, params: Params, x: Array) -> tuple[Array, Pullback]:
         (weight,) = params
-        _, x = _as_rows(x, weight)
+        _, x = as_rows(x, weight)
         return x @ weight, lambda upstream: [x.mT @ upstream]
 
 
@@ -86,7 +87,7 @@ class MLP:
                 f"params has {len(params)} arrays; {len(self.widths)} layers need a weight and a "
                 "bias each"
             )
-        xp, x = _as_rows(x, params[0])
+        xp, x = as_rows(x, params[0])
         relu, weights, outputs = self.activation == "relu", params[::2], [x]
         for weight, bias in zip(weights, params[1::2], strict=True):
             summed = outputs[-1] @ weight + bias

@@ -103,7 +103,7 @@ def train(
         if holdout[0].shape[1:] != inputs.shape[1:] or holdout[1].shape[1:] != targets.shape[1:]:
             raise ValueError("holdout must have rows of the same shapes as inputs and targets")
     params_rng, batch_rng = np.random.default_rng(seed).spawn(2)
-    params = _first_params(backend, feature_map, params, inputs, params_rng)
+    params = first_params(backend, feature_map, params, inputs, params_rng)
     run = Run(
         backend,
         feature_map,
@@ -196,12 +196,14 @@ def _check_data(objective: Objective, prefix: str, inputs: Array, targets: Array
     return backend
 
 
-def _first_params(
+def first_params(
     backend: Backend, feature_map: Any, params: Params | None, inputs: Array, rng: Any
 ) -> list[Array]:
     if not isinstance(feature_map, FeatureMap):
         raise TypeError(f"feature_map must have apply(params, x); got {feature_map!r}")
     if params is None:
+        if hasattr(feature_map, "draw"):
+            return list(feature_map.draw(inputs, rng))
         if not hasattr(feature_map, "init"):
             raise ValueError("params is required, since feature_map has no init(input_size, rng)")
         dtype = float_dtype(backend, "inputs", inputs)

@@ -37,10 +37,10 @@ class Run:
     head: Head | None = None
     state: HeadState | None = None
     step: int = 0
-    _states: dict[int, Any] = field(default_factory=dict)
+    optimizer_states: dict[int, Any] = field(default_factory=dict)
 
-    def advance(self, x: Array, y: Array, decay: float) -> float:
-        """Take one step on a batch, and return the batch's loss."""
+    def advance(self, x: Array, y: Array, decay: float, weights: Array | None = None) -> float:
+        """Take one step, and return the batch's loss. Only the self-tuning head takes weights."""
         self.step += 1
         objective, last = self.objective, self.head
         z, pullback = self.feature_map.apply(self.params, x)
@@ -56,7 +56,7 @@ class Run:
             self.head = Head(weight, bias)
         elif self.overrides is not None:
             state = self.state or objective.first_state(z, y, head=last, **self.overrides)
-            out, self.state = update_head(state, z, y, check=True)
+            out, self.state = update_head(state, z, y, sample_weight=weights, check=True)
             # A skipped batch has been warned of, and has no loss.
             if not out.reliable:
                 return math.nan
@@ -116,8 +116,8 @@ class Run:
     def _descend(self, arrays: list[Array], grads: list[Array], decay: float) -> list[Array]:
         rate, moved = float(self.optimizer.learning_rate) * decay, []
         for i, (array, grad) in enumerate(zip(arrays, grads, strict=True)):
-            direction, self._states[i] = self.optimizer.direction(
-                grad, self._states.get(i), self.step
+            direction, self.optimizer_states[i] = self.optimizer.direction(
+                grad, self.optimizer_states.get(i), self.step
             )
             moved.append(array - rate * direction)
         return moved

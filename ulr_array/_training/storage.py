@@ -19,10 +19,11 @@ from ulr_array._maths.stateful.state import HeadState, init_head
 from ulr_array._training.archive import read_archive, write_archive
 from ulr_array._training.feature_maps import MLP, FeatureMap, LinearMap
 from ulr_array._training.model import Model
+from ulr_array._training.random_features import RandomFeatures
 
 FORMAT, VERSION = "ulr-array", 1
 _KINDS = {"head": Head, "model": Model, "moments": Moments, "state": HeadState}
-_MAPS: dict[str, Any] = {"MLP": MLP, "LinearMap": LinearMap}
+_MAPS: dict[str, Any] = {"MLP": MLP, "LinearMap": LinearMap, "RandomFeatures": RandomFeatures}
 _SCALING = ("input_shift", "input_scale")
 
 Entries = dict[str, Any]

@@ -1,6 +1,7 @@
 """Bounds on ULR with the squared loss and one-hot labels. docs/mathematics.md has the notation.
 
 The names here are the sharper bounds. `bounds.paper` holds the paper's, with their conditions.
+`sgd_excess_risk` is for SGD on random features.
 """
 
 from ulr_array.bounds import paper
@@ -14,6 +15,7 @@ from ulr_array.bounds._convergence import (
     smoothness,
 )
 from ulr_array.bounds._norms import gradient_norm, head_norm, head_spectral_norm
+from ulr_array.bounds._random_features import sgd_excess_risk
 from ulr_array.bounds._sampling import (
     covariance_error,
     mean_squared_error,
@@ -39,5 +41,6 @@ __all__ = [
     "safe_step",
     "sampling_factor",
     "sampling_variance",
+    "sgd_excess_risk",
     "smoothness",
 ]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from validation.benchmark import head, learnt, logistic, ridge, squared
+from validation.benchmark import estimators, features, head, learnt, logistic, ridge, squared
 from validation.benchmark.timing import FULL, SMOKE, Comparison, machine
 
 SUITES = {
@@ -15,6 +15,8 @@ SUITES = {
     "learnt": learnt.run,
     "head": head.run,
     "ridge": ridge.run,
+    "features": features.run,
+    "estimators": estimators.run,
 }
 
 
@@ -43,7 +45,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--smoke", action="store_true", help="tiny shapes, to test the script")
     parser.add_argument("--plots", type=Path, default=Path("validation/results"), metavar="DIR")
     parser.add_argument(
-        "--mnist", type=Path, metavar="DIR", help="for the learnt suite; else digits"
+        "--mnist",
+        type=Path,
+        metavar="DIR",
+        help="for the learnt and estimators suites; California housing is looked for beside it",
     )
     arguments = parser.parse_args(argv)
     print(machine(), end="\n\n")

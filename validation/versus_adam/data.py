@@ -103,14 +103,21 @@ def lorenz(_: Path) -> Splits:
     return _regression(start, end + 0.01 * end.std(axis=0) * rng.normal(size=end.shape), 4000)
 
 
-def california(folder: Path) -> Splits:
+def california_table(folder: Path) -> tuple[dict[str, Any], Any]:
+    """The input columns by name, and the prices."""
     with gzip.open(folder / "california_housing.csv.gz", "rt") as file:
         table = np.genfromtxt(file, delimiter=",", names=True)
+    columns = {name: table[name] for name in table.dtype.names or ()}
+    prices = columns.pop("MedHouseVal")
+    return columns, prices
+
+
+def california(folder: Path) -> Splits:
+    columns, prices = california_table(folder)
     # A few districts are hundreds of deviations out in these, and would decide the test loss.
     skewed = ("AveRooms", "AveBedrms", "Population", "AveOccup")
-    names = [name for name in table.dtype.names or () if name != "MedHouseVal"]
-    columns = [np.log(table[name]) if name in skewed else table[name] for name in names]
-    return _regression(np.column_stack(columns), table["MedHouseVal"], 3000)
+    x = np.column_stack([np.log(x) if name in skewed else x for name, x in columns.items()])
+    return _regression(x, prices, 3000)
 
 
 def _images(train: Pair, test: Pair) -> Splits:

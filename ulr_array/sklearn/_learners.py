@@ -1,0 +1,211 @@
+"""Three ways of learning a head, behind the one interface that the estimators' loop needs.
+
+A learner's `memory` is plain lists, dictionaries, numbers and arrays. So a pickled estimator
+depends on none of this library's inner classes.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+import ulr_array as ulr
+from ulr_array._backends import Array, Backend
+from ulr_array._maths.batch import pool
+from ulr_array._maths.stateful.scoring import stored_loss
+from ulr_array._maths.stateful.update import Pooled
+from ulr_array._training.objective import Objective
+from ulr_array._training.run import Run
+from ulr_array._training.sgd_steps import Iterate
+from ulr_array._training.source import Chunk
+
+Advance = Callable[[int], Any]
+_MOST_STORED = 1 << 25  # features
+_DECAY = 0.012
+_PRIOR_ROWS = 0.01  # the logistic ridge, times the number of rows
+
+
+@dataclasses.dataclass
+class Job:
+    backend: Backend
+    feature_map: Any
+    params: list[Array]
+    loss: str
+    classes: int | None
+    ridge: float | None
+    rng: np.random.Generator
+    head: ulr.Head | None = None
+
+    def moments(self, data: Chunk, advance: Advance | None = None) -> ulr.Moments:
+        options: dict[str, Any] = {"classes": self.classes, "sample_weight": data.weights}
+        return ulr.feature_moments(
+            self.feature_map, self.params, *data[:2], callback=advance, **options
+        )
+
+    def solve(self, stats: ulr.Moments) -> ulr.Head:
+        if self.ridge is None and stats.concentration < 1:
+            return ulr.select_ridge(stats).head
+        return ulr.fit_head(stats, ridge=1.0 if self.ridge is None else self.ridge)
+
+    def mean_loss(self, data: Chunk) -> float:
+        assert self.head is not None
+        z = ulr.Model(self.feature_map, self.params, self.head).transform(data.inputs)
+        pooled = pool(z, data.targets, ridge=0.0, classes=self.classes, sample_weight=data.weights)
+        return float(stored_loss(Pooled(*pooled), self.loss, self.head.weight, self.head.bias))
+
+
+class Learner(Protocol):
+    """It keeps its job's `params` and `head` up to date."""
+
+    is_iterative: bool
+
+    def learn(self, data: Chunk, epoch: int, epochs: int | None, advance: Advance) -> None:
+        """One pass. With no `epochs`, no end is in sight."""
+
+    def memory(self) -> dict[str, Any]: ...
+
+
+def _arrays(record: Any) -> dict[str, Any]:
+    return {f.name: getattr(record, f.name) for f in dataclasses.fields(record) if not f.metadata}
+
+
+class Reversal:
+    """Adam on the features, under the default head."""
+
+    is_iterative = True
+
+    def __init__(
+        self, job: Job, memory: Any, rate: float, batch_size: int, alpha: float | None
+    ) -> None:
+        self._job, self._memory, self._batch_size = job, memory, batch_size
+        self._alpha = alpha
+        objective = Objective(job.loss, job.classes, 0.0, 0.0, chooses_ridge=False)
+        overrides = {"ridge": job.ridge}
+        self._run = Run(
+            job.backend,
+            job.feature_map,
+            objective,
+            "ulr",
+            ulr.Adam(rate),
+            alpha or 0.0,
+            job.params,
+            overrides,
+        )
+
+    def learn(self, data: Chunk, epoch: int, epochs: int | None, advance: Advance) -> None:
+        job, run = self._job, self._run
+        if run.state is None and self._memory:
+            z = job.feature_map.apply(job.params, data.cut(0, 1).inputs)[0]
+            blank = run.objective.first_state(z, data.targets, ridge=job.ridge)
+            run.state = dataclasses.replace(blank, **self._memory["head"])
+            run.step, run.optimizer_states = (
+                self._memory["step"],
+                dict(enumerate(self._memory["adam"])),
+            )
+        batches = np.array_split(
+            job.rng.permutation(data.rows), math.ceil(data.rows / self._batch_size)
+        )
+        for index, rows in enumerate(batches):
+            done = 0.0 if epochs is None else (epoch + index / len(batches)) / epochs
+            x, y, weights = data.take(job.backend, rows)
+            if self._alpha is None:
+                seen = data.rows + (run.step * len(rows) if epochs is None else 0)
+                # With little noise there is little to overfit, and decay would only cost digits.
+                run.mu = (
+                    _DECAY / seen**0.5 * min(1.0, 4 * float(run.state.noise) if run.state else 1.0)
+                )
+            run.advance(x, y, (1 + math.cos(math.pi * done)) / 2, weights)
+            advance(len(rows))
+        assert run.state is not None
+        job.params, job.head = run.params, run.state.head
+
+    def memory(self) -> dict[str, Any]:
+        run = self._run
+        return {
+            "head": _arrays(run.state),
+            "step": run.step,
+            "adam": list(run.optimizer_states.values()),
+        }
+
+
+class Descent:
+    """SGD on the head."""
+
+    is_iterative = True
+
+    def __init__(self, job: Job, memory: Any, **options: Any) -> None:
+        self._job, self._options, self._last = job, options, None
+        if memory and job.head:
+            self._last = ulr.SGDRun(
+                ulr.Model(job.feature_map, job.params, job.head), Iterate(**memory)
+            )
+
+    def learn(self, data: Chunk, epoch: int, epochs: int | None, advance: Advance) -> None:
+        job = self._job
+        self._last = ulr.train_sgd(
+            job.feature_map,
+            data.inputs,
+            data.targets,
+            classes=job.classes,
+            loss=job.loss,
+            sample_weight=data.weights,
+            ridge=job.ridge or 0.0,
+            params=job.params,
+            seed=int(job.rng.integers(2**32)),
+            resume=self._last or job.head,
+            callback=advance,
+            **self._options,
+        )
+        job.head = self._last.model.head
+
+    def memory(self) -> dict[str, Any]:
+        assert self._last is not None
+        return _arrays(self._last.iterate)
+
+
+class Solve:
+    """The exact head: from moments for the squared loss, and by Newton steps for the others."""
+
+    is_iterative = False
+
+    def __init__(self, job: Job, memory: Any) -> None:
+        self._job = job
+        self._stats = ulr.Moments(**memory) if memory else None
+
+    def learn(self, data: Chunk, epoch: int, epochs: int | None, advance: Advance) -> None:
+        job = self._job
+        if job.loss == "squared":
+            stats = job.moments(data, advance)
+            self._stats = self._stats.merge(stats) if self._stats else stats
+            job.head = job.solve(self._stats)
+            return
+        ridge = _PRIOR_ROWS / data.rows if job.ridge is None else job.ridge
+        options: dict[str, Any] = {
+            "ridge": ridge,
+            "loss": job.loss,
+            "classes": job.classes,
+            "tolerance": 1e-5,
+        }
+        batches = _Featurised(job, data)
+        if data.rows * job.params[-1].shape[0] <= _MOST_STORED:
+            z = job.backend.xp.concat([batch[0] for batch in batches])
+            job.head = ulr.fit_head(z, data.targets, sample_weight=data.weights, **options)
+        else:
+            job.head = ulr.fit_head(batches, **options)
+        advance(data.rows)
+
+    def memory(self) -> dict[str, Any]:
+        return dict(vars(self._stats)) if self._stats else {}
+
+
+@dataclasses.dataclass
+class _Featurised:
+    job: Job
+    data: Chunk
+
+    def __iter__(self) -> Iterator[tuple[Array, Array, Array]]:
+        for start in range(0, self.data.rows, 4096):
+            x, y, weights = self.data.cut(start, start + 4096)
+            yield self.job.feature_map.apply(self.job.params, x)[0], y, weights

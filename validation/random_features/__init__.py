@@ -1,0 +1,1 @@
+"""SGD on random features: the rates of the theorem, and the behaviour on real data."""
