@@ -143,7 +143,7 @@ class Fitting(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         learner = self._learner(
             job, solver, held["memory"] if solver == fitted["solver"] else {}, data
         )
-        epochs = None if partial else self._epochs(solver, data) if learner.is_iterative else 1
+        epochs = None if partial else self._epochs(job, solver, data) if learner.is_iterative else 1
         with backend.full_precision():
             done, kept = self._run_epochs(job, learner, data, epochs)
             if solver == "ulr" and job.loss == "squared" and not partial:
@@ -226,11 +226,13 @@ class Fitting(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def _batch_size(self, data: Chunk) -> int:
         return int(self.batch_size or np.clip(4 * data.rows**0.5, 128, 512))
 
-    def _epochs(self, solver: str, data: Chunk) -> int:
+    def _epochs(self, job: Job, solver: str, data: Chunk) -> int:
         if self.max_iter is not None:
             return int(self.max_iter)
         if solver == "sgd":
             return int(np.clip(300_000 // data.rows, 1, 50))
-        least = 400 if is_regressor(self) else 130
-        steps = np.clip(data.rows / 13, least, 1500)
+        steps = np.clip(data.rows / 10, 130, 1500)
+        if is_regressor(self) and 1 < data.rows < 4000:
+            # Few rows are soon overfitted if they are noisy, and repay many passes if they are not.
+            steps = np.clip(5 / max(job.first_noise(data), 1e-3) ** 2, data.rows / 20, 400)
         return math.ceil(steps / math.ceil(data.rows / self._batch_size(data)))

@@ -14,6 +14,7 @@ import numpy as np
 import ulr_array as ulr
 from ulr_array._backends import Array, Backend
 from ulr_array._maths.batch import pool
+from ulr_array._maths.select_ridge import score_moments
 from ulr_array._maths.stateful.scoring import stored_loss
 from ulr_array._maths.stateful.update import Pooled
 from ulr_array._training.objective import Objective
@@ -48,6 +49,12 @@ class Job:
         if self.ridge is None and stats.concentration < 1:
             return ulr.select_ridge(stats).head
         return ulr.fit_head(stats, ridge=1.0 if self.ridge is None else self.ridge)
+
+    def first_noise(self, data: Chunk) -> float:
+        """The share of the standardised targets that these features would fail to predict."""
+        stats = self.moments(data)
+        scores = self.backend.to_numpy(score_moments(stats, None, None, True).scores)
+        return 2 * float(np.nanmin(scores)) / int(stats.target_mean.shape[0])
 
     def mean_loss(self, data: Chunk) -> float:
         assert self.head is not None
