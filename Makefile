@@ -1,18 +1,24 @@
 PYTHON ?= python3
 DEV := .venv
 DEMO := .venv-demo
+# Compiling only the modules that get imported is a minute faster than compiling all of torch.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test demo benchmark wheel-check
+.PHONY: test lint pytest demo benchmark wheel-check
 
 # DATA is a folder of IDX files or an .npz file; without it the demo uses scikit-learn's digits.
 demo: $(DEMO)/.ready
 	$(DEMO)/bin/ulr-array train $(DATA)
 
-test: $(DEV)/.ready
+test: lint pytest
+
+lint: $(DEV)/.ready
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(DEV)/bin/pytest -q -n auto --maxprocesses 4
+
+pytest: $(DEV)/.ready
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(DEV)/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 benchmark: $(DEV)/.ready
 	$(DEV)/bin/python -m validation.benchmark $(if $(MNIST),--mnist $(MNIST))
@@ -25,5 +31,5 @@ $(DEV)/.ready: EXTRA := dev
 $(DEMO)/.ready: EXTRA := demo
 $(DEV)/.ready $(DEMO)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable ".[$(EXTRA)]"
+	$(@D)/bin/pip install --quiet --no-compile --editable ".[$(EXTRA)]"
 	touch $@

@@ -231,7 +231,7 @@ class Fitting(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             return int(self.max_iter)
         if solver == "sgd":
             return int(np.clip(300_000 // data.rows, 1, 50))
-        steps = np.clip(data.rows / 10, 130, 1500)
+        steps: float = np.clip(data.rows / 10, 130, 1500)
         if is_regressor(self) and 1 < data.rows < 4000:
             # Few rows are soon overfitted if they are noisy, and repay many passes if they are not.
             steps = np.clip(5 / max(job.first_noise(data), 1e-3) ** 2, data.rows / 20, 400)

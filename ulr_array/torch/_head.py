@@ -23,21 +23,13 @@ from ulr_array._maths.stateful.state import (
 )
 from ulr_array._maths.stateful.update import Pooled, advance, attach, pool_for, solve_again
 from ulr_array._maths.together import together
-from ulr_array.torch._buffers import (
-    FORMAT_VERSION,
-    NAMES,
-    moved_only,
-    overwrite,
-    packed,
-    snapshot,
-    unpacked,
-)
+from ulr_array.torch._accumulation import two_passes
 from ulr_array.torch._masks import Unignored, row_weights
-from ulr_array.torch._randomness import remember_randomness
-from ulr_array.torch._recomputation import Calls, is_recomputing
+from ulr_array.torch._recomputation import is_recomputing
+from ulr_array.torch._state_module import StateModule
 
 
-class ReducedHead(nn.Module):  # type: ignore[misc]
+class ReducedHead(StateModule):
     """A last linear layer and its loss, solved instead of trained. It has no parameters.
 
     `head(features, targets)` is the loss, and in train mode it advances the head's state.
@@ -58,9 +50,6 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
         skipped: A 0-d buffer that counts skipped batches. Zero it to stop the warnings.
     """
 
-    _last_step: tuple[HeadState, Array] | None  # the state before it, and its features
-    _take_part: Callable[[Pooled], Array] | None  # stands in for the step, while accumulating
-
     def __init__(
         self,
         in_features: int,
@@ -80,7 +69,6 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        super().__init__()
         check_flag("check", check)
         check_flag("sync", sync)
         if ignore_index is not None and type(ignore_index) is not int:
@@ -100,14 +88,9 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
             precision=precision,
             method=method,
         )
-        self.in_features, self.out_features = state.weight.shape
-        self.settings, self.ignore_index, self.check = state.settings, ignore_index, check
+        super().__init__(state, like)
+        self.ignore_index, self.check = ignore_index, check
         self.process_group, self.sync = process_group, sync
-        for name, x in zip(NAMES, packed(state), strict=True):
-            self.register_buffer(name, x)
-        self.register_buffer("format_version", like.new_full((), FORMAT_VERSION, dtype=torch.int64))
-        self.register_buffer("_like", like, persistent=False)
-        self._forget_calls()
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, loss: str | Loss, **options: Any) -> Self:
@@ -126,20 +109,6 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
             Head(*(x.to(head._like.device) for x in (weight.T, bias)), has_output_axis=True)
         )
         return head
-
-    @property
-    def state(self) -> HeadState:
-        """A copy of the state, as `update_head` takes it."""
-        return self._as_state(snapshot(self._state_buffers()))
-
-    @property
-    def weight(self) -> Array:
-        """A copy of the stored weight, (out_features, in_features) as in `nn.Linear`."""
-        return self.head_weight.T.to(self._like.dtype, copy=True)
-
-    @property
-    def bias(self) -> Array:
-        return self.head_bias.to(self._like.dtype, copy=True)
 
     def forward(
         self,
@@ -221,29 +190,16 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
         """
         if not self.training:
             raise RuntimeError("accumulate advances the head, so it needs train mode")
-        backend, before = self._backend(), self.state
-        accumulation = Accumulation(before, self.check)
-        count = backend.workers.count if backend.workers else 1
-        parts, replays, total = list(micro_batches), [], 0.0
+        accumulation = Accumulation(self.state, self.check)
         try:
-            self._take_part = accumulation.gather
-            with together(backend), torch.no_grad():
-                for part in parts:
-                    replays.append(remember_randomness(backend.device))
-                    loss_of(part)
-                accumulation.require_parts()
-            after = accumulation.solve(backend)
-            self._take_part = lambda pooled: accumulation.part_value(pooled, count)
-            for part, replay in zip(parts, replays, strict=True):
-                replay()
-                loss = loss_of(part)
-                backward(loss)
-                total = total + loss.detach()
+            loss, after = two_passes(
+                self, self._backend(), accumulation, loss_of, list(micro_batches), backward
+            )
         finally:
             self._take_part = None
         self._store(after)
         self._last_step = None
-        return backend.across(total) / count
+        return loss
 
     def refit(self, batches: Any, *, ridge: float | None = None) -> Self:
         """Replace the stored head by the exact one for all these batches, on every rank.
@@ -274,12 +230,6 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
                 linear.bias.copy_(self.bias)
         return linear.train(self.training)
 
-    def reset_parameters(self) -> None:
-        """Forget everything. It also fills a head that was made on the meta device."""
-        self._store(init_head(self.in_features, self.out_features, like=self._like))
-        self.format_version.fill_(FORMAT_VERSION)
-        self._forget_calls()
-
     def train(self, mode: bool = True) -> Self:
         if self.training and not mode:
             self._warn_of_skips()
@@ -288,21 +238,6 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
     def extra_repr(self) -> str:
         given = [f"{name}={x!r}" for name, x in vars(self.settings).items() if x is not None]
         return ", ".join([f"{self.in_features}, {self.out_features}", *given])
-
-    def _state_buffers(self) -> list[Array]:
-        return [self._buffers[name] for name in NAMES]
-
-    def _as_state(self, buffers: list[Array]) -> HeadState:
-        dtype = "float64" if self._like.dtype == torch.float64 else "float32"
-        return unpacked(buffers, settings=self.settings, feature_dtype=dtype)
-
-    def _store(self, state: HeadState) -> None:
-        overwrite(self._state_buffers(), packed(state))
-
-    def _stored(self) -> list[Array]:
-        """The weight and bias, copied if a backward pass may need them after the next step."""
-        stored = [self.head_weight, self.head_bias]
-        return snapshot(stored) if torch.is_grad_enabled() else stored
 
     def _backend(self) -> Backend:
         workers = workers_of(self.process_group) if self.sync else None
@@ -336,15 +271,11 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
     def _predict(self, features: Array, *row_options: Array | None) -> Array:
         if any(x is not None for x in row_options):
             raise ValueError("sample_weight and mask weigh the loss, so they need targets")
-        backend = backend_of({"features": features, "the head": self.head_weight})
+        backend_of({"features": features, "the head": self.head_weight})
         dtype = torch.float64 if features.dtype == torch.float64 else torch.float32
         weight, bias = (x.to(dtype) for x in self._stored())
         predictions = Head(weight, bias, has_output_axis=True).predict(features)
-        return (
-            backend.cast(predictions, features.dtype)
-            if features.is_floating_point()
-            else predictions
-        )
+        return predictions.to(features.dtype) if features.is_floating_point() else predictions
 
     def _adopt(self, head: Head) -> None:
         self._store(with_head(backend_of({"the head": self.head_weight}), self.state, head))
@@ -358,34 +289,8 @@ class ReducedHead(nn.Module):  # type: ignore[misc]
                 "reliably; build it with check=True to see the cause"
             )
 
-    def _forget_calls(self) -> None:
-        self._calls = Calls()
-        self._last_step = None
-        self._take_part = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        transient = {"_calls": Calls(), "_last_step": None, "_take_part": None}
-        return dict(super().__getstate__()) | transient
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self.process_group)] = self.process_group  # which cannot be copied
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
-
-    def _apply(self, change: Any, recurse: bool = True) -> Self:
-        kept = {name: self._buffers[name] for name in (*NAMES, "format_version")}
-        self._buffers.update({name: moved_only(x, change) for name, x in kept.items()})
-        self._buffers["_like"] = change(self._like)
-        self._forget_calls()
-        return self
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
-        version = state_dict.get(f"{prefix}format_version")
-        if version is not None and not version.is_meta and int(version) > FORMAT_VERSION:
-            raise ValueError(
-                f"{prefix}format_version is {int(version)}, and this release reads up to "
-                f"{FORMAT_VERSION}; upgrade ulr-array"
-            )
-        super()._load_from_state_dict(state_dict, prefix, *others)
-        self._forget_calls()
