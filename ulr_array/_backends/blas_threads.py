@@ -29,6 +29,10 @@ class OneThread:
         # A lone pool is shared with NumPy, so nothing competes with it.
         return [pool for pool in pools if len(pools) > 1 and "numpy" not in pool.filepath]
 
+    def threads(self) -> int:
+        """How many the pools may use now, which follows any limit that the user has set."""
+        return int(min((pool.get_num_threads() for pool in self._pools), default=1))
+
     def __enter__(self) -> None:
         with self._lock:
             if self._depth == 0:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
@@ -82,8 +83,26 @@ class NumPyBackend(Backend):
     def matmul_over(self, owned: Array, x: Array, y: Array) -> Array:
         return np.matmul(x, y, out=owned if owned.flags.c_contiguous else None)
 
-    def scaled_cosine(self, owned: Array, size: float) -> Array:
-        return np.multiply(np.cos(owned, out=owned), size, out=owned)
+    def cosines(self, x: Array, y: Array, size: float) -> Array:
+        # NumPy's cosine has one thread, so share out blocks of rows that stay in the cache.
+        out, rows = np.empty((len(x), y.shape[1]), x.dtype), max(16, _FEW_ENTRIES // y.shape[1])
+        starts = range(0, len(x), rows)
+        count = max(1, min(EVERY_POOL.threads(), len(starts) // 4))
+
+        def fill(share: int) -> None:
+            with np.errstate(all="ignore"):
+                for start in starts[share::count]:
+                    block = np.matmul(x[start : start + rows], y, out=out[start : start + rows])
+                    np.multiply(np.cos(block, out=block), size, out=block)
+
+        with EVERY_POOL, ThreadPoolExecutor(count) as pool:
+            others = pool.map(fill, range(1, count))
+            fill(0)
+            list(others)
+        return out
+
+    def quiet_threads(self) -> AbstractContextManager[Any]:
+        return EVERY_POOL
 
     def take_rows(self, x: Array, indices: Array) -> Array:
         return np.asarray(x)[indices]  # `take` would first copy a whole array that is not C-ordered

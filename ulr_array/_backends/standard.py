@@ -6,7 +6,7 @@ Matrices are the last two axes; any axes before them are independent tasks.
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -226,9 +226,13 @@ class Backend:
         """`x @ y`, reusing the memory of `owned`, which has its shape and is given up."""
         return x @ y
 
-    def scaled_cosine(self, owned: Array, size: float) -> Array:
-        """`size * cos(owned)`, reusing the memory of `owned`, which the caller gives up."""
-        return size * self.xp.cos(owned)
+    def cosines(self, x: Array, y: Array, size: float) -> Array:
+        """`size * cos(x @ y)`, for two matrices."""
+        return size * self.xp.cos(x @ y)
+
+    def quiet_threads(self) -> AbstractContextManager[Any]:
+        """A scope for small products, whose idle threads would slow what comes after."""
+        return nullcontext()
 
     def take_rows(self, x: Array, indices: Array) -> Array:
         return self.xp.take(x, indices, axis=0)

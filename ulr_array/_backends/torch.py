@@ -132,8 +132,8 @@ class TorchBackend(Backend):
             return x @ y
         return torch.matmul(x, y, out=owned)
 
-    def scaled_cosine(self, owned: Array, size: float) -> Array:
-        return size * owned.cos() if self.is_tracked(owned) else owned.cos_().mul_(size)
+    def cosines(self, x: Array, y: Array, size: float) -> Array:
+        return size * (x @ y).cos() if self.is_tracked(x, y) else (x @ y).cos_().mul_(size)
 
     def column_dots(self, x: Array, y: Array) -> Array:
         return (x * y).sum(-2, keepdim=True)

@@ -65,16 +65,13 @@ class RandomFeatures:
         backend, (xp, x) = backend_of({"params": frequencies}), as_rows(x, frequencies)
         size = math.sqrt(2 / phases.shape[0])
 
-        def angles() -> Array:
-            if x.shape[1] >= x.shape[0]:
-                return x @ frequencies + phases
-            # As one product, which saves a pass over the features.
-            rows = xp.concat([x, xp.ones_like(x[:, :1])], axis=1)
-            return rows @ xp.concat([frequencies, phases[None, :]], axis=0)
+        # The phases go into the product, which saves a pass over the features.
+        rows = xp.concat([x, xp.ones_like(x[:, :1])], axis=1)
+        waves = xp.concat([frequencies, backend.cast(phases, x.dtype)[None, :]], axis=0)
 
         def pullback(upstream: Array) -> Params:
-            slopes = xp.sin(angles()) * upstream
-            return [-size * (x.mT @ slopes), -size * xp.sum(slopes, axis=0)]
+            grads = -size * (rows.mT @ (xp.sin(rows @ waves) * upstream))
+            return [grads[:-1, :], grads[-1, :]]
 
         with backend.full_precision():
-            return backend.scaled_cosine(angles(), size), pullback
+            return backend.cosines(rows, waves, size), pullback
