@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import ulr_array as ulr
 from ulr_array.jax import init_head, update_head
 
 WIDTH = 32
@@ -25,7 +26,7 @@ def sample(key: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
 
 def main(steps: int) -> float:
     jax.config.update("jax_enable_x64", True)  # for the head alone; the network stays in float32
-    keys = iter(jax.random.split(jax.random.key(0), 6))
+    keys = iter(jax.random.split(jax.random.key(0), 7))
     params = [
         tuple(jax.random.normal(next(keys), s, jnp.float32) / n**0.5 for s in ((n, WIDTH), WIDTH))
         for n in (2, WIDTH)
@@ -43,9 +44,12 @@ def main(steps: int) -> float:
         return (optax.apply_updates(params, updates), head, state), None
 
     first = params, init_head(WIDTH, 1, loss="squared", like=params[0][0]), optimizer.init(params)
-    (params, head, _), _ = jax.lax.scan(step, first, jax.random.split(next(keys), steps))
+    (params, _, _), _ = jax.lax.scan(step, first, jax.random.split(next(keys), steps))
     x, y = sample(next(keys), 4096)
-    return float(jnp.mean((head.head.predict(features(params, x)) - y) ** 2))
+    # With no noise, the last digits need a refit.
+    final = ulr.select_ridge(ulr.moments(features(params, x), y)).head
+    x, y = sample(next(keys), 4096)
+    return float(jnp.mean((final.predict(features(params, x)) - y) ** 2))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import os
+import zlib
 
 # JAX would otherwise take most of a GPU's memory from torch and CuPy.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -20,6 +21,9 @@ jax.config.update("jax_disable_most_optimizations", True)
 @pytest.fixture(params=NAMES)
 def library(request, monkeypatch):
     """Each array library and device in turn."""
+    sampled = zlib.crc32(request.node.name.encode()) % 3 == 0
+    if request.param == "jax" and not sampled and not os.environ.get("ULR_TEST_ALL"):
+        pytest.skip("eager JAX compiles slowly, so it takes a fixed third; set ULR_TEST_ALL=1")
     if request.param == "torch-native":
         monkeypatch.setattr(torch_backend, "_SMALL_PROBLEM", 0)
     return open_library(request.param)

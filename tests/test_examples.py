@@ -45,7 +45,7 @@ def test_torchrun():
 
 def test_optax():
     with jax.numpy_dtype_promotion("standard"):
-        assert run("jax_optax", 1000) < 1e-3
+        assert run("jax_optax", 1000) < 1e-4
 
 
 def test_few_shot():

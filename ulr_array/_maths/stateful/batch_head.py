@@ -28,6 +28,7 @@ _ERROR_ALLOWED = 1e-3
 _MOST_PARAMETERS_PER_ROW = 2 / 3
 _RIDGE_SHARE = 1e-3  # of the ridge that would predict best
 _FIRST_RIDGE, _LEAST_RIDGE = 1e-7, 1e-9
+_FAR_BETTER = 100.0
 _PROBES = 8
 # While it is further than this factor from being used, it is solved only now and then.
 _NEAR, _LOOK_EVERY = 3.0, 8
@@ -85,4 +86,7 @@ def prefer_batch_head(
         xp.where(due, relative, past.batch_ridge),
         xp.where(due, error, past.batch_error),
     )
-    return picked, replace(state, batch_ridge=relative, batch_error=error)
+    # The remembered head takes its own error for noise and is damped for it, which can keep that
+    # error large. A batch head that does far better shows the true noise.
+    noise = xp.where(chosen & (_FAR_BETTER * noise < state.noise), noise, state.noise)
+    return picked, replace(state, batch_ridge=relative, batch_error=error, noise=noise)
