@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import trange
 
-from ulr_array._cli.datasets import load_dataset
+from ulr_array.datasets import load_dataset
 from ulr_array.torch import ReducedHead
 
 Pair = tuple[Tensor, Tensor]

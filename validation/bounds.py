@@ -10,7 +10,7 @@ from tqdm import tqdm, trange
 
 import ulr_array as ulr
 from ulr_array import bounds
-from ulr_array._cli.datasets import load_dataset
+from ulr_array.datasets import load_dataset
 from ulr_array.diagnostics import measure_batch_sizes, plot_batch_sizes
 
 WIDTH, MOST_ROWS, RIDGE, BATCH = 32, 10_000, 2.0**-6, 128

@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 import ulr_array as ulr
-from ulr_array._cli.datasets import load_dataset
+from ulr_array.datasets import load_dataset
 
 BATCHES = (32, 256, 2048)
 RATES = {"Adam": (1e-4, 1e-3, 1e-2, 1e-1, 1.0), "SGD": (1e-3, 1e-2, 1e-1, 0.3, 1.0, 3.0)}

@@ -9,8 +9,8 @@ from typing import Any
 from tqdm import tqdm
 
 import ulr_array as ulr
-from ulr_array._cli.datasets import Dataset, load_dataset
 from ulr_array._cli.plots import plot_curves
+from ulr_array.datasets import Dataset, load_dataset
 
 _EVALUATIONS = 8
 

@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from tqdm import trange
 
-from ulr_array._cli.datasets import load_dataset
+from ulr_array.datasets import load_dataset
 from ulr_array.sklearn import ULRClassifier, ULRRegressor
 from validation.benchmark.timing import SMOKE, Effort, table
 from validation.versus_adam.data import california_table

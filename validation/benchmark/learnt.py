@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from tqdm import tqdm
 
 import ulr_array as ulr
-from ulr_array._cli.datasets import load_dataset
+from ulr_array.datasets import load_dataset
 from validation.benchmark import logistic, squared
 from validation.benchmark.timing import SMOKE, Call, Comparison, Effort, race, table
 

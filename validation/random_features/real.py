@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from tqdm import tqdm
 
 import ulr_array as ulr
-from ulr_array._cli.datasets import load_dataset
+from ulr_array.datasets import load_dataset
 
 WIDTHS = 2.0 ** np.arange(-4, 5)  # times √n
 BATCHES, STEPS = (1, 8, 64, 512, 4096), (1 / 256, 1 / 64, 1 / 16, 1 / 4, 1, 4, 16)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from sklearn.datasets import load_sample_image
 
-from ulr_array._cli.datasets import load_dataset
+from ulr_array.datasets import load_dataset, read_cifar10
 
 Pair = tuple[Any, Any]
 
@@ -134,9 +134,5 @@ def fashion(folder: Path) -> Splits:
 
 
 def cifar(folder: Path) -> Splits:
-    def read(*names: str) -> Pair:
-        files = [folder / "cifar-10-batches-bin" / f"{name}.bin" for name in names]
-        records = np.concatenate([np.fromfile(file, np.uint8) for file in files]).reshape(-1, 3073)
-        return (records[:, 1:].astype(np.float32) - 120) / 64, records[:, 0]
-
-    return _images(read(*(f"data_batch_{i}" for i in range(1, 6))), read("test_batch"))
+    splits = read_cifar10(folder / "cifar-10-batches-bin")
+    return _images(*(((x.reshape(len(x), -1).astype(np.float32) - 120) / 64, y) for x, y in splits))

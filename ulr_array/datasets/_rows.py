@@ -1,16 +1,15 @@
 """Finding, checking and standardising the data that `ulr-array train` is given."""
 
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulr_array._cli.idx import read_idx
 from ulr_array._training.archive import Arrays, read_archive
+from ulr_array.datasets._cifar import looks_like_cifar10, read_cifar10
+from ulr_array.datasets._idx import read_mnist
 
 _PARTS = ("x_train", "y_train", "x_test", "y_test")
-_IDX_NAMES = ("train.*images", "train.*labels", "(t10k|test).*images", "(t10k|test).*labels")
 
 
 class Dataset(NamedTuple):
@@ -23,36 +22,29 @@ class Dataset(NamedTuple):
     labels: tuple[int | str, ...] | None
 
 
-def load_dataset(path: Path | None) -> Dataset:
-    """Read a folder of IDX files or an .npz file, or else scikit-learn's digits."""
+def load_dataset(path: str | Path | None) -> Dataset:
+    """Read a folder of IDX files, CIFAR-10 or an .npz file; or, for None, scikit-learn's digits."""
     if path is None:
         from sklearn.datasets import load_digits
 
         digits = load_digits()
         return _prepare(_split(digits.images, digits.target))
+    path = Path(path)
     if not path.exists():
         raise ValueError(f"{path} does not exist; DATA is a folder of IDX files or an .npz file")
-    parts = _read_folder(path) if path.is_dir() else _read_npz(path)
+    parts = _read(path)
     try:
         return _prepare(parts if len(parts) == len(_PARTS) else _split(*parts.values()))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
 
 
-def _read_folder(folder: Path) -> Arrays:
-    files = sorted(f for f in folder.iterdir() if f.is_file() and not f.name.startswith("."))
-    parts = {}
-    for part, pattern in zip(_PARTS, _IDX_NAMES, strict=True):
-        found = [file for file in files if re.search(pattern, file.name, re.IGNORECASE)]
-        # A download is often kept beside its unpacked copy.
-        if len({file.name.removesuffix(".gz") for file in found}) > 1:
-            names = ", ".join(file.name for file in found)
-            raise ValueError(f"{folder} has several files for {part} ({names}); keep one")
-        if not found:
-            split, content = ("train" if "train" in part else "t10k"), pattern.rpartition("*")[2]
-            raise ValueError(f"{folder} has no IDX file with a name like {split}-{content}")
-        parts[part] = read_idx(found[0])
-    return parts
+def _read(path: Path) -> Arrays:
+    is_cifar = looks_like_cifar10(path)
+    if not (is_cifar or path.is_dir()):
+        return _read_npz(path)
+    train, test = read_cifar10(path) if is_cifar else read_mnist(path)
+    return dict(zip(_PARTS, (*train, *test), strict=True))
 
 
 def _read_npz(path: Path) -> Arrays:

@@ -1,11 +1,11 @@
 import gzip
 import struct
+import tarfile
 
 import numpy as np
 import pytest
 
-from ulr_array._cli.datasets import load_dataset
-from ulr_array._cli.idx import read_idx
+from ulr_array.datasets import load_dataset, read_cifar10, read_idx, read_mnist
 
 INT32 = b"\0\0\x0c\x02" + struct.pack(">2I6i", 2, 3, 1, 2, 258, -3, 70000, 0)
 X = np.random.default_rng(0).integers(256, size=(20, 2, 3), dtype="uint8")
@@ -54,6 +54,8 @@ def test_a_folder_of_idx_files(tmp_path):
     with pytest.raises(ValueError, match="no IDX file with a name like t10k-labels"):
         load_dataset(tmp_path)
     (tmp_path / "t10k-labels-idx1-ubyte.gz").write_bytes(gzip.compress(idx_bytes(LABELS[:4])))
+    (images, labels), (test_images, _) = read_mnist(str(tmp_path))
+    assert (images.tolist(), labels.tolist(), len(test_images)) == (X.tolist(), LABELS.tolist(), 4)
     data = load_dataset(tmp_path)
     assert data.labels == (2, 7)
     assert data.test[1].tolist() == [0, 1, 0, 1]
@@ -61,8 +63,46 @@ def test_a_folder_of_idx_files(tmp_path):
         data.test[0] * data.scale + data.shift, X[:4].reshape(4, 6), atol=1e-4
     )
     (tmp_path / "other-train-images").touch()
-    with pytest.raises(ValueError, match="several files for x_train"):
+    with pytest.raises(ValueError, match="several files for train-images"):
         load_dataset(tmp_path)
+
+
+def write_cifar10(folder):
+    """Two images a file, each lit only at row 1, column 2 of the green plane."""
+    folder.mkdir()
+    for number, name in enumerate([*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]):
+        records = np.zeros((2, 3073), np.uint8)
+        records[:, 0], records[:, 1 + 1024 + 32 + 2] = (number, 9), 200
+        records.tofile(folder / f"{name}.bin")
+    with tarfile.open(folder.with_suffix(".tar.gz"), "w:gz") as archive:
+        archive.add(folder, folder.name)
+    return folder
+
+
+@pytest.mark.parametrize("name", ["cifar-10-batches-bin", ".", "cifar-10-batches-bin.tar.gz"])
+def test_cifar10(tmp_path, name):
+    write_cifar10(tmp_path / "cifar-10-batches-bin")
+    (images, labels), (test_images, test_labels) = read_cifar10(tmp_path / name)
+    assert (labels.tolist(), test_labels.tolist()) == ([0, 9, 1, 9, 2, 9, 3, 9, 4, 9], [5, 9])
+    assert (images.shape, np.argwhere(test_images[1]).tolist()) == ((10, 3, 32, 32), [[1, 1, 2]])
+    assert load_dataset(tmp_path / name).train[0].shape == (10, 3072)
+
+
+@pytest.mark.parametrize(
+    ("data", "match"),
+    [
+        (bytes(3072), "data_batch_3.bin has 3072 bytes"),
+        (b"", "data_batch_3.bin has 0 bytes"),
+        (b"\x0a" + bytes(3072), "holds the label 10"),
+        (None, "lacks data_batch_3.bin.*binary version"),
+    ],
+    ids=["short", "empty", "label", "missing"],
+)
+def test_damaged_cifar10(tmp_path, data, match):
+    path = write_cifar10(tmp_path / "cifar") / "data_batch_3.bin"
+    path.unlink() if data is None else path.write_bytes(data)
+    with pytest.raises(ValueError, match=match):
+        read_cifar10(path.parent)
 
 
 @pytest.mark.parametrize(
