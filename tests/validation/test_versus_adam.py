@@ -10,10 +10,10 @@ def test_it_reports_and_resumes_after_an_interruption(tmp_path, monkeypatch, cap
     arguments = f"{tmp_path} --tasks smooth --batches 256 --jobs 1 --results {tmp_path}".split()
     main(arguments)
     results, printed = tmp_path / "versus-adam.jsonl", capsys.readouterr().out
-    whole = search.read_runs(results)
+    whole = search.ledger(results).runs
     results.write_text(results.read_text()[:-30])
     main(arguments)
-    assert search.read_runs(results) == whole
+    assert search.ledger(results).runs == whole
     assert "| smooth | 256 |" in printed
     assert capsys.readouterr().out == printed
     assert len(list(tmp_path.glob("*.png"))) == 2

@@ -44,7 +44,7 @@ def main(argv: list[str] | None = None) -> None:
     costs = clock.costs(
         cells, lambda name: worker.load(name, arguments.data), results.with_suffix(".json")
     )
-    runs = search.read_runs(results)
+    runs = search.ledger(results).runs
     outcomes = [report.outcome(cell, runs, costs[cell]) for cell in cells]
     print(report.tables(outcomes))
     plots.draw(outcomes, arguments.results)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from validation.benchmark.timing import table
+from validation.ledger import Key, Record
 from validation.versus_adam import search
 from validation.versus_adam.clock import Cost
 from validation.versus_adam.tasks import Cell
@@ -54,7 +55,7 @@ class Outcome(NamedTuple):
         return float((ours + self.refit_seconds) / (theirs + self.refit_seconds))
 
 
-def _curves(cell: Cell, side: str, runs: dict[search.Key, search.Record], cost: Cost) -> Curves:
+def _curves(cell: Cell, side: str, runs: dict[Key, Record], cost: Cost) -> Curves:
     level, records = search.tuned_runs(cell, side, runs.__getitem__)
     steps = max((record["at"] for record in records), key=len)
 
@@ -66,7 +67,7 @@ def _curves(cell: Cell, side: str, runs: dict[search.Key, search.Record], cost: 
     return Curves(rate, np.array(steps), losses("standing"), losses("refitted"), cost.step[side])
 
 
-def outcome(cell: Cell, runs: dict[search.Key, search.Record], cost: Cost) -> Outcome:
+def outcome(cell: Cell, runs: dict[Key, Record], cost: Cost) -> Outcome:
     adam, ulr = (_curves(cell, side, runs, cost) for side in SIDES)
     return Outcome(cell, adam, ulr, cost.refit)
 

@@ -59,11 +59,11 @@ class Trainer:
         self.optimizer.step()
         self.taken += 1
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
+    @torch.no_grad()
     def features(self, x: Any) -> Any:
         return torch.cat([self.network(chunk) for chunk in x.split(512)])
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
+    @torch.no_grad()
     def standing_loss(self, z: Any, y: Any) -> float:
         return float(mean_loss(self.cell.loss, self.head(z), y))
 

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 
 from validation.benchmark.timing import threads
+from validation.ledger import Record
 from validation.versus_adam import search, training
 from validation.versus_adam.data import Splits
 from validation.versus_adam.tasks import TASKS, Cell
@@ -15,14 +16,11 @@ def load(name: str, folder: Path) -> Splits:
 
 
 def tune(cell: Cell, side: str, folder: Path, results: Path) -> None:
-    runs = search.read_runs(results)
+    ledger = search.ledger(results)
 
-    def get(key: search.Key) -> search.Record:
-        if key not in runs:
-            rate, seed = search.rate_at(key[-2]), key[-1]
-            with threads(1):
-                record = training.run(cell, load(cell.name, folder), side, rate, seed, cell.steps)
-            runs[key] = search.append_run(results, key, record)
-        return runs[key]
+    def run(level: int, seed: int) -> Record:
+        data, rate = load(cell.name, folder), search.rate_at(level)
+        with threads(1):
+            return training.run(cell, data, side, rate, seed, cell.steps)
 
-    search.tuned_runs(cell, side, get)
+    search.tuned_runs(cell, side, lambda key: ledger.get(key, lambda: run(*key[-2:])))

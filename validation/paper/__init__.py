@@ -1,0 +1,1 @@
+"""The experiments of "A representation-focused training algorithm for deep networks"."""
