@@ -128,25 +128,28 @@ class NumPyBackend(Backend):
         return np.add.reduce(x, axis=(-2, -1), keepdims=True)
 
     def squared_norm(self, x: Array) -> Array:
-        flat = x.reshape(*x.shape[:-2], 1, -1)
+        flat = (x.T if x.ndim == 2 and x.flags.f_contiguous else x).reshape(*x.shape[:-2], 1, -1)
         return flat @ flat.mT
 
     def diagonal(self, x: Array) -> Array:
         return x.diagonal(0, -2, -1)[..., None].copy()
 
     def add_to_diagonal(self, owned: Array, amount: Array | float) -> Array:
-        np.einsum("...ii->...i", owned)[..., None] += amount
+        if owned.ndim == 2 and owned.flags.c_contiguous:
+            owned.reshape(-1, 1)[:: len(owned) + 1] += amount
+        else:
+            np.einsum("...ii->...i", owned)[..., None] += amount
         return owned
 
     def cholesky(self, owned: Array) -> tuple[Array, Array]:
         # The transpose of a C-ordered lower triangle is LAPACK's upper one: no copy is made.
         lower = np.ascontiguousarray(owned)
-        succeeded = np.empty((*lower.shape[:-2], 1, 1), dtype=bool)
         potrf = _POTRF[lower.dtype.char]
         with _lapack_threads(lower.shape[-1] ** 3 / 3):
-            for task in _tasks(lower):
-                succeeded[task] = potrf(lower[task].T, clean=False, overwrite_a=True)[1] == 0
-        return lower, succeeded
+            statuses = [
+                potrf(lower[at].T, clean=False, overwrite_a=True)[1] for at in _tasks(lower)
+            ]
+        return lower, np.array([not status for status in statuses]).reshape(*lower.shape[:-2], 1, 1)
 
     def cholesky_solve(self, lower: Array, rhs: Array) -> Array:
         potrs = _POTRS[lower.dtype.char]
@@ -159,17 +162,8 @@ class NumPyBackend(Backend):
         return solution
 
 
-class SerialNumPyBackend(NumPyBackend):
-    """For use beside another library's threads."""
-
-    def run(self, function: Callable[..., Result], plan: Any, *arrays: Any) -> Result:
-        with EVERY_POOL:
-            return super().run(function, plan, *arrays)
-
-
 # NumPy follows the standard by itself, and array-api-compat's wrappers cost time on small arrays.
 NUMPY = NumPyBackend("numpy", np, "cpu")
-SERIAL = SerialNumPyBackend("numpy", np, "cpu")
 
 
 def for_device(device: str | None) -> Backend:

@@ -160,7 +160,10 @@ class Backend:
         return value
 
     def stand_in(self, operations: float, *arrays: Array) -> "Backend | None":
-        """A backend that is faster for this much work on `to_numpy` of these readable arrays."""
+        """A backend that is faster for `to_numpy` of these readable arrays, if there is one.
+
+        `operations` is the work to be done, apart from the primitives below on single matrices.
+        """
         return None
 
     def constant(self, make: Callable[..., Array], *key: Any) -> Array:

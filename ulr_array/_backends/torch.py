@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from ulr_array._backends.numpy import SERIAL
 from ulr_array._backends.standard import Array, Backend, DType
 from ulr_array._backends.torch_derivatives import Once, Refused, WithGradient
+from ulr_array._backends.torch_host import HostBackend
 
 # Measured on x86 with MKL.
 _SMALL_PROBLEM = 5e7
-_THIN_COLUMNS = 32
+_THIN_COLUMNS, _REGISTER = 32, 16
 _GRAM_BLOCK = 128
 _GRAM_MOST_BLOCKS = 6
 
@@ -106,14 +106,13 @@ class TorchBackend(Backend):
         return WithGradient.apply(value, x, gradient)
 
     def stand_in(self, operations: float, *arrays: Array) -> Backend | None:
-        # Small problems are bound by the cost of each call, and NumPy's is under half of torch's.
         if self.workers is not None or self.on_accelerator or self.is_tracked(*arrays):
             return None
         # A mode that records torch's operations would miss NumPy's.
         watched = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
         if operations > _SMALL_PROBLEM or watched:
             return None
-        return SERIAL if all(type(x) is torch.Tensor for x in arrays) else None
+        return _HOST if all(type(x) is torch.Tensor for x in arrays) else None
 
     def cast(self, x: Array, dtype: DType) -> Array:
         return x if x.dtype == dtype else x.to(dtype)
@@ -122,10 +121,14 @@ class TorchBackend(Backend):
         return owned - x if self.is_tracked(owned, x) else owned.sub_(x)
 
     def matmul(self, tall: Array, thin: Array) -> Array:
-        # MKL is up to seven times faster when the short side of the result is its rows.
-        if thin.shape[-1] <= _THIN_COLUMNS and not self.on_accelerator:
-            return (thin.mT @ tall.mT).mT
-        return tall @ thin
+        k = thin.shape[-1]
+        if k > _THIN_COLUMNS or self.on_accelerator:
+            return tall @ thin
+        # MKL is three to seven times slower unless the result's rows fill its registers.
+        if 1 < k < _REGISTER and tall.ndim == 2 and tall.stride(-1) == 1:
+            padded = torch.nn.functional.pad(thin, (0, _REGISTER - k)).contiguous()
+            return (tall @ padded)[..., :k].contiguous()
+        return (thin.mT @ tall.mT).mT
 
     def matmul_over(self, owned: Array, x: Array, y: Array) -> Array:
         if self.is_tracked(owned, x, y) or not owned.is_contiguous():
@@ -182,6 +185,9 @@ class TorchBackend(Backend):
 def _on(device: Any) -> Backend:
     name = "torch" if device.type == "cpu" else f"torch:{device.type}"
     return TorchBackend(name, array_api_compat.torch, device)
+
+
+_HOST = HostBackend("numpy", np, "cpu", native=_on(torch.device("cpu")))
 
 
 def for_array(x: Array) -> Backend:

@@ -13,6 +13,8 @@ from ulr_array._maths.newton import routes as newton
 from ulr_array._maths.squared import routes as squared
 from ulr_array._maths.together import pool_among
 
+_PASSES = 16  # what the squared loss does with each entry, counted in multiplications
+
 
 def reduced_objective(
     features: Array,
@@ -140,6 +142,8 @@ def objective_among(
     caller, results = backend, layout
     m, d, k = layout.rows, layout.width, layout.outputs
     operations = math.prod(layout.tasks) * m * d * (min(m, d) + 4 * k)
+    if closed_form and not layout.tasks and solver != "orthogonal":
+        operations = min(operations, _PASSES * m * (d + k))  # its products are all primitives
     # A user's own loss expects the user's own arrays.
     if checked and isinstance(loss, str) and (stand_in := backend.stand_in(operations, *arrays)):
         backend, layout, batch = hand_over(caller, stand_in, layout, batch)
@@ -148,35 +152,42 @@ def objective_among(
         result = squared.solve_squared(backend, layout, batch, dtypes, solver, checked)
     else:
         result = newton.solve_newton(backend, layout, batch, dtypes, solver, checked, options)
-    if backend is not caller:
-        result = attempts.Attempt(*map(caller.asarray, result))
-    return shape_like(caller, results, features, result)
+    return shape_like(caller, results, features, result, None if backend is caller else backend)
 
 
-def _shaped(backend: Backend, x: Array, shape: tuple[int, ...], dtype: DType) -> Array:
-    x = backend.cast(x, dtype)
-    return x if x.shape == shape else backend.xp.reshape(x, shape)
+def _shaped(
+    backend: Backend, x: Array, shape: tuple[int, ...], dtype: DType, host: Backend | None = None
+) -> Array:
+    x = x if x.shape == shape else (host or backend).xp.reshape(x, shape)
+    return backend.cast(x if host is None else backend.asarray(x), dtype)
 
 
-def shaped_head(backend: Backend, layout: Layout, weight: Array, bias: Array) -> Head:
+def shaped_head(
+    backend: Backend, layout: Layout, weight: Array, bias: Array, host: Backend | None = None
+) -> Head:
     outputs = (layout.outputs,) if layout.has_output_axis else ()
     return Head(
-        _shaped(backend, weight, (*layout.tasks, layout.width, *outputs), layout.dtype),
-        _shaped(backend, bias, (*layout.tasks, *outputs), layout.dtype),
+        _shaped(backend, weight, (*layout.tasks, layout.width, *outputs), layout.dtype, host),
+        _shaped(backend, bias, (*layout.tasks, *outputs), layout.dtype, host),
         has_output_axis=layout.has_output_axis,
     )
 
 
 def shape_like(
-    backend: Backend, layout: Layout, features: Array, result: attempts.Attempt
+    backend: Backend,
+    layout: Layout,
+    features: Array,
+    result: attempts.Attempt,
+    host: Backend | None = None,
 ) -> Reduced:
+    """`host` is the backend of `result`, if that is a stand-in."""
     grad_dtype = features.dtype if is_float(backend, features) else layout.dtype
     grad = result.grad[..., :0, :] if 0 in features.shape else result.grad  # without the padding
     with backend.full_precision():
         return Reduced(
-            value=_shaped(backend, result.value, layout.tasks, layout.dtype),
-            data_loss=_shaped(backend, result.data_loss, layout.tasks, layout.dtype),
-            grad=_shaped(backend, grad, tuple(features.shape), grad_dtype),
-            head=shaped_head(backend, layout, result.weight, result.bias),
-            reliable=backend.xp.reshape(result.reliable, layout.tasks),
+            value=_shaped(backend, result.value, layout.tasks, layout.dtype, host),
+            data_loss=_shaped(backend, result.data_loss, layout.tasks, layout.dtype, host),
+            grad=_shaped(backend, grad, tuple(features.shape), grad_dtype, host),
+            head=shaped_head(backend, layout, result.weight, result.bias, host),
+            reliable=_shaped(backend, result.reliable, layout.tasks, backend.xp.bool, host),
         )

@@ -6,7 +6,7 @@ import ulr_array as ulr
 import ulr_reference as reference
 from tests.support.libraries import assert_close, open_library
 from tests.support.problems import base_problem, class_problem
-from validation.benchmark.timing import as_graph
+from validation.benchmark.timing import as_graph, threads
 
 
 @pytest.fixture(params=["torch", "torch:cuda"])
@@ -187,3 +187,24 @@ def test_cuda_graphs():
         out = replay()[1]
         assert out.reliable
         assert_close(out.grad.cpu(), call(z).grad.cpu(), 1e-9)
+
+
+@pytest.mark.parametrize("shape", [(1500, 400, 10), (900, 800, 40), (300, 2000, 3)])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("layout", ["rows", "columns", "strided"])
+def test_products_that_go_back_to_torchs_threads(shape, dtype, layout):
+    rng, (m, d, k) = np.random.default_rng(0), shape
+    z, y = rng.normal(size=(m, d)).astype(dtype), rng.normal(size=(m, k)).astype(dtype)
+    features = {
+        "rows": torch.tensor(z),
+        "columns": torch.tensor(z.T.copy()).T,
+        "strided": torch.tensor(z.repeat(2, axis=1))[:, ::2],
+    }[layout]
+    # float32 is fixed, so that no later route can make up for a wrong product.
+    with threads(2), torch.autocast("cpu"):
+        out = ulr.reduced_objective(features, torch.tensor(y), 0.1, precision=dtype)
+    expected = ulr.reduced_objective(z.astype(float), y.astype(float), 0.1)
+    assert out.reliable
+    assert np.array_equal(features, z)
+    assert_close(out.grad, expected.grad, 100 * np.finfo(dtype).eps)
+    assert_close(out.head.weight, expected.head.weight, 100 * np.finfo(dtype).eps)

@@ -9,6 +9,7 @@ import ulr_reference as reference
 from tests.support.exact import exact_objective, truth
 from tests.support.libraries import assert_close, assert_same
 from tests.support.problems import base_problem
+from ulr_array._backends.numpy import NUMPY
 
 
 def expect_warning(library, match):
@@ -225,3 +226,26 @@ def test_each_task_has_its_own_verdict(library):
         out = library.solve(np.stack([z, spoilt]), np.stack([y, y]), ridge=0, task_axes=1)
     assert out.reliable.tolist() == [True, False]
     assert_close(out.grad[0], reference.reduced_objective(z, y, 0.0).grad, 1e-4)
+
+
+@pytest.mark.parametrize("outputs", ["independent", "repeated", "one matters", "uneven"])
+def test_sampling_many_outputs_hides_no_error(outputs, monkeypatch):
+    """Across the conditioning at which float32 gives out."""
+    rng, widths = np.random.default_rng(0), []
+    solve = type(NUMPY).cholesky_solve
+    monkeypatch.setattr(
+        type(NUMPY), "cholesky_solve", lambda *a: widths[-1].append(a[2].shape[1]) or solve(*a)
+    )
+    for decades in np.linspace(0, 4, 33):
+        z = rng.normal(size=(200, 20)) * np.logspace(0, -decades, 20)
+        z = (z @ np.linalg.qr(rng.normal(size=(20, 20)))[0]).astype("float32")
+        y = rng.normal(size=(200, 1 if outputs == "repeated" else 40)) * np.ones(40)
+        y *= {"one matters": np.r_[1, [1e-4] * 39], "uneven": np.logspace(0, 1, 40)}.get(outputs, 1)
+        y = y.astype("float32")
+        widths.append([])
+        out, right = (m.reduced_objective(z, y, 1e-12) for m in (ulr, reference))
+        assert out.reliable
+        assert_close(out.grad, right.grad, 1e-3)
+        assert_close(out.head.weight, right.head.weight, 1e-3)
+    assert [44, 8, 40] in widths  # the sample was refused, and every output measured
+    assert [44, 8] in widths or outputs != "independent"  # it was enough

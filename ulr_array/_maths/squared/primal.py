@@ -3,10 +3,14 @@
 For any W the slope of the objective is g = Aᵀ(AW − B) + αW − P, and W − H⁻¹g is the solution.
 With an inexact factor of H that is one step of refinement, δ. It moves the residual by
 ‖Aδ‖² ≤ δᵀHδ = δᵀg.
+
+With many outputs that step costs a third of the solve. It is linear in the outputs, so the step
+for a few random mixtures of them estimates the sum of ‖δ‖² over all. The chance that eight
+mixtures show under a 64th of the sum is below 10⁻⁶, and they are trusted with that margin.
 """
 
 from ulr_array._backends import Array
-from ulr_array._maths.accuracy import STEP_MARGIN
+from ulr_array._maths.accuracy import STEP_MARGIN, chirp
 from ulr_array._maths.dtypes import limits
 from ulr_array._maths.squared.factors import Factor, by_cholesky, by_qr, solve_with_probes
 from ulr_array._maths.squared.problem import Problem
@@ -19,6 +23,8 @@ from ulr_array._maths.squared.solution import (
     term_energy,
 )
 from ulr_array._maths.squared.split_product import transposed_product
+
+_MIXTURES, _MIXTURE_MARGIN = 8, 64
 
 
 def factor_primal(problem: Problem, orthogonal: bool) -> Factor:
@@ -39,7 +45,7 @@ def solve_primal(
     def residual_at(weight: Array) -> tuple[Array, Array | None]:
         return problem.recentre(backend.subtract_from(backend.matmul(a, weight), b))
 
-    def slope_at(weight: Array, residual: Array) -> Array:
+    def slope_at(weight: Array, residual: Array, pull: Array | None = pull) -> Array:
         slope = transposed(residual) + problem.penalty * weight
         return slope if pull is None else slope - pull
 
@@ -53,24 +59,47 @@ def solve_primal(
     weight_energy = dots(weight, weight)
     residual_energy, target_energy = backend.each_across(dots(residual, residual), dots(b, b))
     terms = term_energy(problem, factor.energy, target_energy, weight)
-    if may_skip:
+
+    def assumed() -> tuple[Array, Array]:
         noise = ((FACTOR_ROUNDINGS * eps) ** 2 + residual_level(problem)) * terms
-        weight_error, residual_error = gains.noise * noise, (gains.condition + 1) * noise
-    if not may_skip or not plainly_accurate(
-        problem, (weight_error, weight_energy), (residual_error, residual_energy)
-    ):
-        slope = slope_at(weight, residual)
-        step = factor.solve(slope)
+        return gains.noise * noise, (gains.condition + 1) * noise
+
+    def with_floors(step_energy: Array, step_work: Array) -> tuple[Array, Array]:
         data_noise = residual_level(problem) * terms
         slope_noise = (eps * product_rounding / 2) ** 2 * residual_energy
-        weight_error = (
-            STEP_MARGIN * dots(step, step)
+        spread = min(1.0, UNEVENNESS / problem.layout.rows)
+        return (
+            STEP_MARGIN * step_energy
             + gains.noise * slope_noise
-            + (gains.data * min(1.0, UNEVENNESS / problem.layout.rows)) * data_noise
+            + (gains.data * spread) * data_noise,
+            STEP_MARGIN * step_work + gains.condition * slope_noise + data_noise,
         )
-        residual_error = (
-            STEP_MARGIN * abs(dots(step, slope)) + gains.condition * slope_noise + data_noise
+
+    def sampled() -> tuple[Array, Array]:
+        mix = backend.constant(chirp, problem.layout.outputs, _MIXTURES, a.dtype)
+        slope = slope_at(weight @ mix, residual @ mix, None if pull is None else pull @ mix)
+        step = factor.solve(slope)
+        # The verdict weighs each output's errors by these sizes. Assume the worst of any output.
+        step_share, work_share = (
+            _MIXTURE_MARGIN * backend.column_max(size.mT) / backend.total(size)
+            for size in (residual_energy, weight_energy)
         )
+        work = backend.total(abs(dots(step, slope)))
+        return with_floors(step_share * backend.squared_norm(step), work_share * work)
+
+    def measured() -> tuple[Array, Array]:
+        slope = slope_at(weight, residual)
+        step = factor.solve(slope)
+        return with_floors(dots(step, step), abs(dots(step, slope)))
+
+    cheaper = [assumed, sampled] if problem.layout.outputs > 4 * _MIXTURES else [assumed]
+    for estimate in cheaper if may_skip else []:
+        weight_error, residual_error = estimate()
+        errors = (weight_error, weight_energy), (residual_error, residual_energy)
+        if plainly_accurate(problem, *errors):
+            break
+    else:
+        weight_error, residual_error = measured()
     return Solution(
         weight=weight,
         residual=residual,

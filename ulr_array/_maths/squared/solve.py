@@ -46,7 +46,8 @@ def attempt(backend: Backend, route: Route, batch: Batch) -> Attempt:
         solution = solve_minimum_norm(problem, route.refinements)
 
     weight = solution.weight
-    factors = problem.weighted(solution.residual), (weight / m).mT
+    residual = problem.weighted(solution.residual)
+    factors = (residual / m, weight.mT) if m < layout.width else (residual, (weight / m).mT)
     # Centring made A a copy. Writing over it halves the memory, unless it is still to be read.
     reuse = layout.intercept and route.hurried and not route.tracked
     grad = backend.matmul_over(problem.a, *factors) if reuse else factors[0] @ factors[1]

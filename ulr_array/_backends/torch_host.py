@@ -1,0 +1,73 @@
+"""NumPy standing in for torch on the CPU, on the same memory.
+
+A solve makes a few large products and some two hundred small calls, each of which costs NumPy
+under half of what it costs torch. So NumPy makes the calls, and the products go back to torch.
+They then use the threads that the rest of the program uses, and OpenBLAS's stay asleep.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ulr_array._backends.blas_threads import EVERY_POOL
+from ulr_array._backends.numpy import NUMPY, NumPyBackend
+from ulr_array._backends.standard import Array, Backend, Result
+
+# In multiplications. Below it, a second thread gains less than the hand-over costs.
+_WORTH_SHARING = 2e6
+_LARGE_FACTOR = 768
+
+
+def _is_shared(work: float, *arrays: Array) -> bool:
+    if work < _WORTH_SHARING or torch.get_num_threads() == 1:
+        return False
+    dtype = arrays[0].dtype
+    return all(
+        x.ndim == 2 and x.dtype == dtype and x.flags.writeable and min(x.strides) >= 0
+        for x in arrays
+    )
+
+
+@dataclass(frozen=True)
+class HostBackend(NumPyBackend):
+    native: Backend = field(default=NUMPY, repr=False)
+
+    def run(self, function: Callable[..., Result], plan: Any, *arrays: Any) -> Result:
+        with EVERY_POOL, self.native.full_precision():
+            return super().run(function, plan, *arrays)
+
+    def _natively(self, primitive: Callable[..., Array], *arrays: Array) -> Array:
+        return primitive(*map(torch.from_numpy, arrays)).numpy()
+
+    def gram(self, x: Array) -> Array:
+        if _is_shared(x.size * x.shape[-1] / 4, x):
+            return self._natively(self.native.gram, x)
+        return super().gram(x)
+
+    def matmul(self, tall: Array, thin: Array) -> Array:
+        if _is_shared(tall.size * thin.shape[-1], tall, thin):
+            return self._natively(self.native.matmul, tall, thin)
+        return super().matmul(tall, thin)
+
+    def matmul_over(self, owned: Array, x: Array, y: Array) -> Array:
+        if _is_shared(x.size * y.shape[-1], owned, x, y):
+            return self._natively(self.native.matmul_over, owned, x, y)
+        return super().matmul_over(owned, x, y)
+
+    def subtract(self, x: Array, row: Array) -> Array:
+        if _is_shared(4 * x.size, x, row):
+            return self._natively(self.native.subtract, x, row)
+        return super().subtract(x, row)
+
+    def cholesky(self, owned: Array) -> tuple[Array, Array]:
+        if owned.shape[-1] >= _LARGE_FACTOR and _is_shared(owned.size * len(owned), owned):
+            lower, succeeded = self.native.cholesky(torch.from_numpy(owned))
+            return lower.contiguous().numpy(), succeeded.numpy()
+        return super().cholesky(owned)
+
+    def cholesky_solve(self, lower: Array, rhs: Array) -> Array:
+        if lower.shape[-1] >= _LARGE_FACTOR and _is_shared(lower.size * rhs.shape[-1], lower, rhs):
+            return self._natively(self.native.cholesky_solve, lower, rhs)
+        return super().cholesky_solve(lower, rhs)
