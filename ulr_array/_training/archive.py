@@ -12,6 +12,8 @@ from numpy.lib import format as npy
 
 Arrays: TypeAlias = dict[str, np.ndarray[Any, Any]]
 
+GREATEST_DEFLATION = 1032  # a limit of the format that zip and gzip share
+
 
 def write_archive(path: Path, arrays: Arrays) -> None:
     """Replace `path` in one step, so that a failure leaves what was there."""
@@ -45,6 +47,14 @@ def _read_member(member: IO[bytes], name: str, size: int) -> np.ndarray[Any, Any
     return np.asarray(array, dtype=array.dtype.newbyteorder("="))
 
 
+def _check_size(entry: zipfile.ZipInfo, archive_size: int) -> None:
+    """The directory is a header too, and may be as false as an array's own."""
+    ratios = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: GREATEST_DEFLATION}
+    capacity = min(entry.compress_size, archive_size) * ratios.get(entry.compress_type, math.inf)
+    if entry.file_size > capacity:
+        raise ValueError(f"{entry.filename} is listed as {entry.file_size} bytes, which cannot fit")
+
+
 def read_archive(path: Path) -> Arrays:
     """Every array of an .npz file. Raises ValueError, in one line, if it is not a sound one."""
     with path.open("rb") as file:
@@ -53,6 +63,7 @@ def read_archive(path: Path) -> Arrays:
                 arrays = {}
                 for entry in archive.infolist():
                     if entry.filename.endswith(".npy"):
+                        _check_size(entry, path.stat().st_size)
                         with archive.open(entry) as member:
                             name = entry.filename.removesuffix(".npy")
                             arrays[name] = _read_member(member, name, entry.file_size)

@@ -98,7 +98,7 @@ def load(
     try:
         manifest = json.loads(str(arrays.pop("manifest")))
         ours = manifest["format"] == FORMAT
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, RecursionError):
         ours = False
     if not ours:
         raise ValueError(f"{path} was not written by ulr_array.save: it has no manifest")
@@ -112,15 +112,44 @@ def load(
     if not target.has_float64 and any(x.dtype == np.float64 for x in arrays.values()):
         raise ValueError(f"{path} holds float64, which would be rounded: {target.float64_remedy}")
     try:
+        _require_numbers(arrays, "biufc" if kind in ("head", "model") else "iuf")
         placed = {name: target.asarray(x) for name, x in arrays.items()}
         if kind == "moments":
             return _rebuild_moments(manifest, placed, target)
         if kind == "state":
             return _rebuild_state(manifest, placed, target, loss)
-        head = Head(placed["weight"], placed["bias"], has_output_axis=manifest["has_output_axis"])
+        head = Head(placed["weight"], placed["bias"], has_output_axis=_has_output_axis(manifest))
         return head if kind == "head" else _rebuild_model(manifest, placed, head, feature_map)
-    except (KeyError, TypeError, IndexError) as error:
+    except _NeedsCodeError as error:
+        raise ValueError(f"{path}: {error}") from None
+    except (KeyError, TypeError, IndexError, ValueError, OverflowError) as error:
         raise ValueError(f"{path} is damaged: missing or wrong entry {error}") from error
+
+
+class _NeedsCodeError(Exception):
+    """The file is sound, but the caller has left out their own map or loss."""
+
+
+def _require_numbers(arrays: Entries, kinds: str) -> None:
+    for name, x in arrays.items():
+        if x.dtype.kind not in kinds:
+            raise TypeError(f"{name}, of dtype {x.dtype}")
+
+
+def _has_output_axis(manifest: Any) -> bool:
+    if not isinstance(flag := manifest["has_output_axis"], bool):
+        raise TypeError(f"has_output_axis, which is {flag!r}")
+    return flag
+
+
+def _sizes(arrays: Entries, name: str) -> tuple[int, int]:
+    """d and k, once the file is seen to hold the d × d and d × k numbers that they imply."""
+    shape = tuple(arrays[name].shape)
+    if len(shape) != 2 or 0 in shape or arrays["covariance"].shape != (shape[0], shape[0]):
+        raise TypeError(
+            f"{name} or covariance: shapes {shape}, {tuple(arrays['covariance'].shape)}"
+        )
+    return shape[0], shape[1]
 
 
 def _filled(blank: Any, arrays: Entries, backend: Backend) -> Any:
@@ -139,8 +168,8 @@ def _feature_dtype(manifest: Any, backend: Backend) -> Any:
 
 
 def _rebuild_moments(manifest: Any, arrays: Entries, backend: Backend) -> Any:
-    shape, dtype = arrays["cross_covariance"].shape, _feature_dtype(manifest, backend)
-    layout = Layout((), 1, shape[0], shape[1], False, manifest["has_output_axis"], True, dtype)
+    (d, k), dtype = _sizes(arrays, "cross_covariance"), _feature_dtype(manifest, backend)
+    layout = Layout((), 1, d, k, False, _has_output_axis(manifest), True, dtype)
     return _filled(no_rows(backend, layout, widest(backend)), arrays, backend)
 
 
@@ -148,15 +177,17 @@ def _rebuild_state(manifest: Any, arrays: Entries, backend: Backend, loss: Loss 
     settings = dict(manifest["settings"])
     settings["loss"] = settings["loss"] or loss
     if settings["loss"] is None:
-        raise ValueError("this head has your own loss, whose code is not stored; pass it as loss=")
+        raise _NeedsCodeError(
+            "this head has your own loss, whose code is not stored; pass it as loss="
+        )
     like = backend.xp.zeros((), dtype=_feature_dtype(manifest, backend), device=backend.device)
-    return _filled(init_head(*arrays["weight"].shape, like=like, **settings), arrays, backend)
+    return _filled(init_head(*_sizes(arrays, "weight"), like=like, **settings), arrays, backend)
 
 
 def _rebuild_model(manifest: Any, arrays: Entries, head: Head, feature_map: Any) -> Model:
     if feature_map is None:
         if manifest["map_settings"] is None:
-            raise ValueError(
+            raise _NeedsCodeError(
                 f"this model was trained with a {manifest['map']}, whose code is not stored; "
                 "pass one as feature_map="
             )

@@ -1,15 +1,19 @@
 """CIFAR-10's binary version: records of a label byte, then 32 × 32 red, green and blue bytes."""
 
+import gzip
 import tarfile
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from ulr_array.datasets._idx import Pair
+from ulr_array._training.archive import GREATEST_DEFLATION
+from ulr_array.datasets._idx import GZIP_MAGIC, Pair
 
 _TRAIN = [f"data_batch_{number}.bin" for number in range(1, 6)]
 _TEST = "test_batch.bin"
 _RECORD = 1 + 3 * 32 * 32
+_CHUNK = 1 << 20
 
 
 def read_cifar10(path: str | Path) -> tuple[Pair, Pair]:
@@ -44,19 +48,24 @@ def _from_folder(folder: Path) -> dict[str, bytes]:
 
 
 def _from_archive(path: Path) -> dict[str, bytes]:
-    files = {}
+    files, capacity = {}, GREATEST_DEFLATION * path.stat().st_size
     with path.open("rb") as stream:
         try:
-            with tarfile.open(fileobj=stream) as archive:
-                # Listing them first finds a member that is shorter than its header says.
-                for member in archive.getmembers():
+            # As a stream, tarfile reads block by block, and allocates nothing on a header's word.
+            is_zipped = stream.peek(2).startswith(GZIP_MAGIC)
+            source = gzip.GzipFile(fileobj=stream) if is_zipped else stream
+            with tarfile.open(fileobj=source, mode="r|") as archive:
+                for member in archive:
                     name = PurePosixPath(member.name).name
-                    plain = member.isfile() and not member.issparse()
-                    if plain and name in [*_TRAIN, _TEST] and (file := archive.extractfile(member)):
-                        files[name] = file.read()
-                while archive.fileobj.read(1 << 20):  # gzip's checksum is at its end
-                    pass
-        except Exception as error:  # damage surfaces from tarfile and from each decompressor
+                    if member.issparse() or member.size > capacity:
+                        raise ValueError(
+                            f"{name} is listed as {member.size} bytes, which cannot fit"
+                        )
+                    if name in [*_TRAIN, _TEST] and (file := archive.extractfile(member)):
+                        files[name] = b"".join(iter(partial(file.read, _CHUNK), b""))
+            while source.read(_CHUNK):  # gzip's checksum is at its end
+                pass
+        except Exception as error:  # damage surfaces from tarfile and from gzip alike
             cause = " ".join(str(error).split())
             raise ValueError(f"{path} is damaged or is not a tar archive: {cause}") from error
     return files

@@ -14,11 +14,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ulr_array._training.archive import GREATEST_DEFLATION
+
 Pair: TypeAlias = tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: "i2", 0x0C: "i4", 0x0D: "f4", 0x0E: "f8"}
-_GZIP_MAGIC = b"\x1f\x8b"
-_GREATEST_DEFLATION = 1032  # a limit of the format
+GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 1 << 22
 
 
@@ -26,11 +27,11 @@ def read_idx(path: str | Path) -> np.ndarray[Any, Any]:
     """Read an IDX file, gzipped or not, whatever its name."""
     path = Path(path)
     with path.open("rb") as file:
-        if not file.peek(2).startswith(_GZIP_MAGIC):
+        if not file.peek(2).startswith(GZIP_MAGIC):
             return _read(file, path, path.stat().st_size, zipped=False)
         try:
             with gzip.open(file) as unzipped:
-                return _read(unzipped, path, _GREATEST_DEFLATION * path.stat().st_size, zipped=True)
+                return _read(unzipped, path, GREATEST_DEFLATION * path.stat().st_size, zipped=True)
         except (EOFError, OSError, zlib.error) as error:
             raise ValueError(f"{path} is a damaged gzip file: {error}") from error
 

@@ -127,7 +127,7 @@ def _read_case(path: Path, dtype: str) -> Case:
         expected = {n: array(entries["expected"][n], *shapes[n], kind=float) for n in OUTPUTS}
         tolerance = {name: float(entries["tolerance"][name]) for name in OUTPUTS}
         return Case(path.stem, str(entries["grade"]), problem, expected, tolerance)
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"the case {path} is damaged ({error}); export it again") from error
 
 
