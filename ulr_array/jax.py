@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ulr_array._backends import Array
+from ulr_array._backends.jax import split_arrays
 from ulr_array._maths.differentiable import solve_or_nan
 from ulr_array._maths.head import Head
 from ulr_array._maths.stateful.state import init_head
@@ -24,13 +25,10 @@ def reduced_loss(features: Array, targets: Array, ridge: Array | float, **option
     It takes `reduced_objective`'s arguments. The squared loss has every derivative, and the others
     have the first. Under a transformation, a solve that is not reliable gives NaN.
     """
-    leaves, structure = jax.tree.flatten({"targets": targets, "ridge": ridge, **options})
-    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
+    arrays, rebuild = split_arrays({"targets": targets, "ridge": ridge, **options})
 
     def solve(features: Array, arrays: list[Array]) -> Any:
-        given = dict(zip(places, arrays, strict=True))
-        arguments = structure.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return solve_or_nan(None, features, **arguments)
+        return solve_or_nan(None, features, **rebuild(arrays))
 
     def derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
         if not any(map(_is_moving, tangents[1])):
@@ -45,7 +43,6 @@ def reduced_loss(features: Array, targets: Array, ridge: Array | float, **option
         )
         return jax.jvp(lambda *both: solve(*both).value, primals, dense)  # type: ignore[no-any-return]
 
-    arrays = [leaves[i] for i in places]
     if options.get("loss", "squared") != "squared" or not isinstance(features, jax.core.Tracer):
         return solve(features, arrays).value
     value = jax.custom_jvp(lambda *both: solve(*both).value)

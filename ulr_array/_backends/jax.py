@@ -18,19 +18,28 @@ def _compiled(function: Callable[..., Any]) -> Any:
     return jax.jit(function, static_argnums=(0, 1))
 
 
+def split_arrays(tree: Any) -> tuple[list[Array], Callable[[Any], Any]]:
+    """A tree's arrays, and the function that puts others in their places."""
+    leaves, structure = jax.tree.flatten(tree)
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
+
+    def rebuild(arrays: Any) -> Any:
+        given = dict(zip(places, arrays, strict=True))
+        return structure.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+    return [leaves[i] for i in places], rebuild
+
+
 def _sharded_automatically(function: Callable[..., Result], arrays: Any) -> Result:
     """On a mesh with explicit axes, JAX refuses sums over a sharded axis unless told how."""
-    leaves, structure = jax.tree.flatten(arrays)
-    places = [i for i, x in enumerate(leaves) if isinstance(x, jax.Array)]
-    kinds = [jax.typeof(leaves[i]) for i in places]
-    split = [kind for kind in kinds if any(kind.sharding.spec)]
+    inputs, rebuild = split_arrays(arrays)
+    split = [kind for kind in map(jax.typeof, inputs) if any(kind.sharding.spec)]
     if not split:
         return function(*arrays)
-    rows, inputs = split[0], [leaves[i] for i in places]
+    rows = split[0]
 
     def of_arrays(*inputs: Array) -> Result:
-        given = dict(zip(places, inputs, strict=True))
-        return function(*structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)]))
+        return function(*rebuild(inputs))
 
     # The gradient lies where the features do, and everything else is whole on every device.
     whole = rows.sharding.update(spec=jax.P())

@@ -42,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DATA",
         nargs="?",
         type=Path,
-        help="a folder of IDX files or an .npz file; without it, scikit-learn's digits",
+        help="a folder of IDX files, CIFAR-10 or an .npz file; without it, scikit-learn's digits",
     )
     count, amount = _number(int, True), _number(float, False)
 

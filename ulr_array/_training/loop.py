@@ -2,21 +2,22 @@
 
 import math
 import time
+from array import array
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ulr_array._backends import Array, Backend, backend_of
-from ulr_array._maths.batch import check_amount, check_choice, check_count, pool
-from ulr_array._maths.dtypes import float_dtype, is_float
+from ulr_array._maths.batch import check_amount, check_choice, check_count
+from ulr_array._maths.dtypes import float_dtype
 from ulr_array._maths.losses import Loss, row_loss
-from ulr_array._maths.newton.design import raise_for_batch
 from ulr_array._training.feature_maps import FeatureMap, Params
 from ulr_array._training.model import Model
 from ulr_array._training.objective import Objective
 from ulr_array._training.optimizers import Adam, Optimizer
 from ulr_array._training.run import Evaluation, Run
+from ulr_array._training.source import Chunk, checked
 
 _FIXED_RIDGE = 1e-3
 
@@ -116,7 +117,7 @@ def train(
     )
 
     started, paused = time.perf_counter(), 0.0
-    batch_losses: list[float] = []
+    batch_losses = array("d")  # a quarter of a list's memory
     evaluations: list[Evaluation] = []
 
     def elapsed() -> float:
@@ -144,7 +145,7 @@ def train(
         seconds = elapsed()
         if holdout is not None:
             evaluations.append(run.evaluate(model, *holdout, seconds))
-    return Training(model, batch_losses, evaluations, seconds)
+    return Training(model, batch_losses.tolist(), evaluations, seconds)
 
 
 def _head_settings(
@@ -180,19 +181,13 @@ def _batches(n: int, size: int, rng: np.random.Generator) -> Iterator[Any]:
 
 def _check_data(objective: Objective, prefix: str, inputs: Array, targets: Array) -> Backend:
     backend = backend_of({f"{prefix}inputs": inputs, f"{prefix}targets": targets})
-    xp = backend.xp
     if inputs.ndim < 1 or 0 in inputs.shape or targets.shape[:1] != inputs.shape[:1]:
         raise ValueError(
             f"{prefix}inputs has shape {tuple(inputs.shape)} and {prefix}targets "
             f"{tuple(targets.shape)}; they need the same number of rows, and no empty axis"
         )
-    if is_float(backend, inputs) and not bool(xp.all(xp.isfinite(inputs))):
-        raise ValueError(f"{prefix}inputs holds NaN or infinity; remove or fill in those rows")
-    dummy = xp.zeros((inputs.shape[0], 1), dtype=xp.float32, device=backend.device)
-    _, layout, batch = pool(dummy, targets, ridge=0.0, classes=objective.classes)
     loss = row_loss(objective.loss)
-    loss.check_layout(layout)
-    raise_for_batch(backend, layout, batch, loss)
+    checked(backend, Chunk(inputs, targets), objective.classes, loss, f"{prefix}inputs")
     return backend
 
 

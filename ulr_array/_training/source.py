@@ -129,7 +129,7 @@ class Source:
 
 
 def checked(
-    backend: Backend, chunk: Chunk, classes: int | None, loss: RowLoss
+    backend: Backend, chunk: Chunk, classes: int | None, loss: RowLoss, name: str = "inputs"
 ) -> tuple[Array, Layout, Batch]:
     """Raise for bad values. Returns the inputs, zero in rows of no weight, and pooled targets."""
     xp, (x, y, weights) = backend.xp, chunk
@@ -137,7 +137,7 @@ def checked(
         live = xp.reshape(weights != 0, (-1, *[1] * (x.ndim - 1)))
         x = xp.where(live, x, xp.zeros_like(x[:1, ...]))
     if is_float(backend, x) and backend.anywhere(~xp.isfinite(x)):
-        raise ValueError("inputs holds NaN or infinity; remove or fill in those rows")
+        raise ValueError(f"{name} holds NaN or infinity; remove or fill in those rows")
     blank = xp.zeros((chunk.rows, 1), dtype=xp.float32, device=backend.device)
     _, layout, batch = pool(blank, y, ridge=0.0, classes=classes, sample_weight=weights)
     loss.check_layout(layout)

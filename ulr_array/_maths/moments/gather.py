@@ -102,6 +102,13 @@ def gather(backend: Backend, layout: Layout, batch: Batch, dtype: DType) -> Mome
         return functools.reduce(functools.partial(merged, backend), parts)
 
 
+def moments_of_all(backend: Backend, layout: Layout, z: Array, y: Array, weights: Array) -> Moments:
+    """Every worker's moments, from rows that are already in the dtype of the arithmetic."""
+    own = layout._replace(rows=z.shape[0], has_labels=False)
+    batch = Batch(z, y, weights, 0.0, 0.0, None, None, None)
+    return merged_across(backend, moments_of(backend.among(None), (own, z.dtype), batch))
+
+
 def moments_of(backend: Backend, plan: tuple[Layout, DType], batch: Batch) -> Moments:
     xp, (layout, dtype) = backend.xp, plan
     layout, m = layout._replace(intercept=True), layout.rows

@@ -9,8 +9,8 @@ from ulr_array._maths.attempts import Attempt
 from ulr_array._maths.batch import Batch, Layout
 from ulr_array._maths.dtypes import limits
 from ulr_array._maths.losses import Custom, RowLoss
-from ulr_array._maths.moments.gather import moments_of
-from ulr_array._maths.moments.record import Moments, merged_across
+from ulr_array._maths.moments.gather import moments_of_all
+from ulr_array._maths.moments.record import Moments
 from ulr_array._maths.newton.design import Design, arrange
 from ulr_array._maths.newton.line_search import backtrack
 from ulr_array._maths.newton.step import expansion_point
@@ -145,10 +145,8 @@ def tuned_step(
 ) -> tuple[Attempt, HeadState]:
     design, valid = design_of(backend, plan, batch)
     if state.settings.is_squared:
-        rows = Batch(design.inputs, design.targets, design.weights, 0.0, 0.0, None, None, None)
-        own = plan.layout._replace(rows=design.inputs.shape[0], has_labels=False)
-        stats = moments_of(backend.among(None), (own, plan.dtype), rows)
-        proposal, new = propose_squared(backend, plan, state, merged_across(backend, stats))
+        stats = moments_of_all(backend, plan.layout, design.inputs, design.targets, design.weights)
+        proposal, new = propose_squared(backend, plan, state, stats)
     else:
         proposal, new = _propose_newton(backend, plan, state, batch, design)
     result = score_rows(backend, plan, design, proposal)

@@ -8,11 +8,11 @@ For the squared loss c is 1 and the model is exact.
 from typing import NamedTuple
 
 from ulr_array._backends import Array, Backend
-from ulr_array._maths.batch import Batch, Layout
+from ulr_array._maths.batch import Layout
 from ulr_array._maths.dtypes import limits
 from ulr_array._maths.losses import Expansion, RowLoss
-from ulr_array._maths.moments.gather import moments_of
-from ulr_array._maths.moments.record import Moments, about_origin, merged_across
+from ulr_array._maths.moments.gather import moments_of_all
+from ulr_array._maths.moments.record import Moments, about_origin
 from ulr_array._maths.newton.design import Design
 from ulr_array._maths.stateful.state import HeadState
 
@@ -59,9 +59,7 @@ def of_expansion(
     curvature = curvature + limits(backend, dtype).eps * design.mean(backend, curvature)
     curvature = curvature + limits(backend, dtype).tiny ** 0.5
     weights = design.weighted(backend, curvature) / design.rows
-    batch = Batch(design.inputs, slopes / curvature, weights, 0.0, 0.0, None, None, None)
-    own = layout._replace(rows=slopes.shape[0], has_labels=False)
-    stats = merged_across(backend, moments_of(backend.among(None), (own, dtype), batch))
+    stats = moments_of_all(backend, layout, design.inputs, slopes / curvature, weights)
     stats = stats if layout.intercept else about_origin(stats)
     mass, level = stats.total_weight, stats.target_mean
     rows = xp.full_like(mass, design.rows)
