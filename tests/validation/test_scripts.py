@@ -4,11 +4,13 @@ from sklearn.datasets import load_digits
 
 import ulr_array as ulr
 from validation import bounds, nist, stability
+from validation.benchmark import floor
 from validation.benchmark.__main__ import main as benchmark
+from validation.benchmark.timing import SMOKE
 from validation.random_features import rates, real
 
 
-@pytest.mark.parametrize("suite", ["squared", "logistic", "learnt"])
+@pytest.mark.parametrize("suite", ["squared", "peers", "logistic", "learnt"])
 def test_the_benchmark_runs_and_agrees_with_its_baselines(tmp_path, capsys, suite):
     benchmark(["--only", suite, "--smoke", "--plots", str(tmp_path)])
     assert "| Geometric mean |" in capsys.readouterr().out
@@ -18,6 +20,7 @@ def test_the_benchmark_runs_and_agrees_with_its_baselines(tmp_path, capsys, suit
 @pytest.mark.parametrize(
     ("suite", "rival"),
     [
+        ("scaling", "Floor"),
         ("head", "Linear"),
         ("ridge", "RidgeCV"),
         ("features", "RBFSampler"),
@@ -27,6 +30,15 @@ def test_the_benchmark_runs_and_agrees_with_its_baselines(tmp_path, capsys, suit
 def test_the_tables_with_no_plot(capsys, suite, rival):
     benchmark(["--only", suite, "--smoke"])
     assert rival in capsys.readouterr().out
+
+
+def test_the_floor_takes_the_longer_of_operations_and_bytes(monkeypatch):
+    # A product of side 32 is 65,536 operations, and the copy moves 131,072 bytes.
+    times = {"torch product": 2 * 65_536, "NumPy product": 65_536, "copy": 131_072}
+    monkeypatch.setattr(floor, "race", lambda *_: times)
+    assert floor.race_with_floor((10, 3, 2), {}, SMOKE) == {"Floor": 90 + 9 + 36 + 360}
+    assert floor.race_with_floor((3, 10, 2), {}, SMOKE) == {"Floor": 90 + 9 + 36 + 240}
+    assert floor.race_with_floor((100, 1, 1), {}, SMOKE) == {"Floor": 1200}
 
 
 def test_nist_digits_are_counted(tmp_path):

@@ -1,16 +1,29 @@
 """Print the benchmark's tables in Markdown, and plot the speed-ups."""
 
 import argparse
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from validation.benchmark import estimators, features, head, learnt, logistic, ridge, squared
-from validation.benchmark.timing import FULL, SMOKE, Comparison, machine
+from validation.benchmark import (
+    estimators,
+    features,
+    head,
+    learnt,
+    logistic,
+    peers,
+    ridge,
+    scaling,
+    squared,
+)
+from validation.benchmark.timing import FULL, SMOKE, Comparison, Effort, machine
 
-SUITES = {
+SUITES: dict[str, Callable[[Effort, Path | None], Iterator[Comparison | str]]] = {
     "squared": squared.run,
+    "scaling": scaling.run,
+    "peers": peers.run,
     "logistic": logistic.run,
     "learnt": learnt.run,
     "head": head.run,
@@ -32,7 +45,7 @@ def plot(comparisons: list[Comparison], path: Path) -> None:
             axes.bar_label(bars, fmt="%.1f×", fontsize=8)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set_xticks(places, [str(shape) for shape in comparison.times])
-        axes.set(title=comparison.title, ylabel="speed-up over autodiff")
+        axes.set(title=comparison.title, ylabel="speed-up")
         axes.margins(y=0.15)
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     path.parent.mkdir(parents=True, exist_ok=True)

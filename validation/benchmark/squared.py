@@ -2,15 +2,18 @@
 
 import importlib.util
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from tqdm import tqdm
 
 import ulr_array as ulr
+from validation.benchmark.floor import race_with_floor
 from validation.benchmark.timing import (
     SMOKE,
     Call,
@@ -18,15 +21,13 @@ from validation.benchmark.timing import (
     Effort,
     Shape,
     as_graph,
-    peak_megabytes,
-    race,
-    table,
     threads,
 )
 
 RIDGE = 1e-3
 CPU_SHAPES = [(1024, 128, 10), (4096, 84, 10), (256, 2048, 100), (4096, 512, 10), (4096, 1024, 100)]
-GPU_SHAPES = [*CPU_SHAPES, (4096, 2048, 1000), (65536, 1024, 100)]
+LARGE_SHAPES = [(4096, 2048, 1000), (65536, 1024, 100)]
+GPU_SHAPES = [*CPU_SHAPES, *LARGE_SHAPES]
 SMOKE_SHAPES = [(64, 8, 2), (8, 64, 2)]
 
 
@@ -45,7 +46,21 @@ def autodiff(z: Any, y: Any) -> Any:
     return z.grad
 
 
-def _data(shape: Shape, backend: str) -> tuple[Any, Any]:
+@jax.jit
+@jax.value_and_grad
+def jax_autodiff(z: Any, y: Any) -> Any:
+    """The baseline's steps, compiled."""
+    m, d = z.shape
+    zc, yc = z - z.mean(0), y - y.mean(0)
+    penalty = RIDGE * jnp.eye(min(m, d), dtype=z.dtype)
+    if m > d:
+        weight = jnp.linalg.solve(zc.T @ zc / m + penalty, zc.T @ yc / m)
+    else:
+        weight = zc.T @ jnp.linalg.solve(zc @ zc.T / m + penalty, yc) / m
+    return jnp.square(zc @ weight - yc).sum() / (2 * m) + RIDGE * jnp.square(weight).sum() / 2
+
+
+def problem(shape: Shape, backend: str) -> tuple[Any, Any]:
     (m, d, k), rng = shape, np.random.default_rng(0)
     z = rng.standard_normal((m, d), dtype=np.float32)
     y = z @ rng.standard_normal((d, k)) / np.sqrt(d) + 0.5 * rng.standard_normal((m, k))
@@ -53,54 +68,66 @@ def _data(shape: Shape, backend: str) -> tuple[Any, Any]:
     return asarray(z), asarray(y.astype(np.float32))
 
 
-def _ours(shape: Shape, backend: str, check: bool = True) -> Call:
+@cache
+def _expected(shape: Shape) -> Any:
+    """A few rows of the baseline's gradient."""
+    return autodiff(*problem(shape, "torch"))[:64].numpy().copy()
+
+
+def _require_agreement(name: str, shape: Shape, grad: Any, reliable: Any = True) -> None:
+    expected = _expected(shape)
+    if not reliable or not np.linalg.norm(grad[:64] - expected) < 1e-2 * np.linalg.norm(expected):
+        raise AssertionError(f"{name} disagrees with the baseline at {shape}")
+
+
+def ours(shape: Shape, backend: str, check: bool = True) -> Call:
     """The call to time, once it is seen to be reliable and to agree with the baseline."""
-    call = partial(ulr.reduced_objective, *_data(shape, backend), ridge=RIDGE, check=check)
-    out, theirs = call(), autodiff(*_data(shape, "torch")).numpy()
-    grad = ulr.get_backend(backend).to_numpy(out.grad)
-    if not out.reliable or np.linalg.norm(grad - theirs) > 1e-2 * np.linalg.norm(theirs):
-        raise AssertionError(f"{backend} disagrees with the baseline at {shape}")
+    call = partial(ulr.reduced_objective, *problem(shape, backend), ridge=RIDGE, check=check)
+    out = call()
+    _require_agreement(backend, shape, ulr.get_backend(backend).to_numpy(out.grad), out.reliable)
     return call
 
 
-def _cpu_rivals(shape: Shape) -> dict[str, Call]:
-    rivals: dict[str, Call] = {"Autodiff": partial(autodiff, *_data(shape, "torch"))}
-    return rivals | {"torch": _ours(shape, "torch"), "NumPy": _ours(shape, "numpy")}
+def _jax_rivals(shape: Shape, backend: str) -> dict[str, Call]:
+    arrays, compiled = problem(shape, backend), jax.jit(partial(ulr.reduced_objective, ridge=RIDGE))
+
+    def finished(function: Any) -> Any:
+        with jax.default_matmul_precision("highest"):  # or a GPU would round to TF32
+            return jax.block_until_ready(function(*arrays))
+
+    out = finished(compiled)
+    _require_agreement(backend, shape, np.asarray(out.grad), out.reliable)
+    _require_agreement("JAX autodiff", shape, np.asarray(finished(jax_autodiff)[1]))
+    return {"JAX": partial(finished, compiled), "JAX autodiff": partial(finished, jax_autodiff)}
+
+
+def _cpu_rivals(shape: Shape, with_jax: bool) -> dict[str, Call]:
+    rivals: dict[str, Call] = {"Autodiff": partial(autodiff, *problem(shape, "torch"))}
+    rivals |= {"torch": ours(shape, "torch"), "NumPy": ours(shape, "numpy")}
+    return rivals | (_jax_rivals(shape, "jax:cpu") if with_jax else {})
 
 
 def _gpu_rivals(shape: Shape) -> dict[str, Call]:
     rivals: dict[str, Call] = {
-        "Autodiff": partial(autodiff, *_data(shape, "torch:cuda")),
-        "torch": _ours(shape, "torch:cuda"),
-        "CUDA graph": as_graph(_ours(shape, "torch:cuda", check=False)),
+        "Autodiff": partial(autodiff, *problem(shape, "torch:cuda")),
+        "torch": ours(shape, "torch:cuda"),
+        "CUDA graph": as_graph(ours(shape, "torch:cuda", check=False)),
     }
     if importlib.util.find_spec("cupy"):
-        rivals["CuPy"] = _ours(shape, "cupy")
-    return rivals
+        rivals["CuPy"] = ours(shape, "cupy")
+    return rivals | (_jax_rivals(shape, "jax:gpu") if jax.default_backend() == "gpu" else {})
 
 
-def _growth(shapes: list[Shape], effort: Effort) -> str:
-    rows = []
-    for m, d, k in tqdm([s for s in shapes if s[0] > s[1]], "rows × 10", leave=False, disable=None):
-        row = [str((m, d, k))]
-        for backend in ("torch", "numpy"):
-            calls = {str(n): _ours((n, d, k), backend) for n in (m, 10 * m)}
-            usual, tenfold = race(calls, effort).values()
-            row.append(f"{tenfold / usual:.1f}×")
-        usual, tenfold = map(peak_megabytes, calls.values())
-        rows.append([*row, f"{usual:.1f} → {tenfold:.1f} MB ({tenfold / usual:.1f}×)"])
-    header = ["(m, d, k)", "torch, time", "NumPy, time", "NumPy, peak memory"]
-    return table("Squared loss, ten times the rows", header, rows)
-
-
-def run(effort: Effort, mnist: Path | None) -> Iterator[Comparison | str]:
+def run(effort: Effort, mnist: Path | None) -> Iterator[Comparison]:
     shapes = SMOKE_SHAPES if effort is SMOKE else CPU_SHAPES
     for count in (None, 1):
         with threads(count) as setting:
-            title = f"Squared loss, CPU, {setting}"
+            title, with_jax = f"Squared loss, CPU, {setting}", count is None  # it ignores limits
             progress = tqdm(shapes, title, leave=False, disable=None)
-            yield Comparison(title, {s: race(_cpu_rivals(s), effort) for s in progress})
-    yield _growth(shapes, effort)
+            yield Comparison(
+                title, {s: race_with_floor(s, _cpu_rivals(s, with_jax), effort) for s in progress}
+            )
     if torch.cuda.is_available():
         progress = tqdm(shapes if effort is SMOKE else GPU_SHAPES, "GPU", leave=False, disable=None)
-        yield Comparison("Squared loss, GPU", {s: race(_gpu_rivals(s), effort) for s in progress})
+        times = {s: race_with_floor(s, _gpu_rivals(s), effort, "cuda") for s in progress}
+        yield Comparison("Squared loss, GPU", times)
