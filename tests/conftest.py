@@ -1,3 +1,4 @@
+import collections
 import os
 import zlib
 
@@ -7,6 +8,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")  # com
 
 import jax
 import pytest
+from hypothesis import settings
 
 from tests.support.libraries import NAMES, open_library
 from ulr_array._backends import torch as torch_backend
@@ -16,6 +18,17 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_num_cpu_devices", 2)
 # The tests compile hundreds of small programs and run each once.
 jax.config.update("jax_disable_most_optimizations", True)
+settings.register_profile("stress")  # see tests/stress
+
+
+def pytest_terminal_summary(terminalreporter):
+    """The totals that the stress tests record."""
+    totals = collections.Counter()
+    for report in terminalreporter.getreports("passed"):
+        totals.update(dict(report.user_properties))
+    if settings.get_current_profile_name() == "stress":
+        for name, total in sorted(totals.items()):
+            terminalreporter.write_line(f"{name}: {total:,}")
 
 
 @pytest.fixture(params=NAMES)

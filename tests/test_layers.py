@@ -1,5 +1,6 @@
 import ast
 import re
+import sys
 from pathlib import Path
 from types import ModuleType
 
@@ -15,18 +16,39 @@ def imports(layer):
     for path in (ROOT / layer).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                yield getattr(node, "module", None) or node.names[0].name
+                yield path.relative_to(ROOT), getattr(node, "module", None) or node.names[0].name
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_down(layer):
     allowed = tuple(f"ulr_array.{name}" for name in LAYERS[: LAYERS.index(layer) + 1])
-    assert [m for m in imports(layer) if m.startswith("ulr_") and not m.startswith(allowed)] == []
+    assert [
+        m for _, m in imports(layer) if m.startswith("ulr_") and not m.startswith(allowed)
+    ] == []
 
 
 @pytest.mark.parametrize("layer", ["_maths", "bounds"])
 def test_the_mathematics_names_no_backend(layer):
-    assert [m for m in imports(layer) if re.match(r"numpy|scipy|torch|jax|cupy", m)] == []
+    assert [m for _, m in imports(layer) if re.match(r"numpy|scipy|torch|jax|cupy", m)] == []
+
+
+def test_only_testing_uses_the_reference():
+    users = [name for name, module in imports("") if module.startswith("ulr_reference")]
+    assert {name.parts[0] for name in users} == {"testing"}
+
+
+def test_the_reference_needs_only_numpy():
+    found = {module.partition(".")[0] for _, module in imports("../reference")}
+    assert found - sys.stdlib_module_names == {"numpy", "ulr_reference"}
+
+
+def test_training_names_no_framework():
+    assert [m for _, m in imports("_training") if re.match(r"torch|jax|cupy|tqdm", m)] == []
+
+
+@pytest.mark.parametrize("folder", ["../validation", "../examples"])
+def test_experiments_and_examples_use_public_names(folder):
+    assert [m for _, m in imports(folder) if m.startswith("ulr_") and "._" in m] == []
 
 
 def test_every_public_name_is_exported():

@@ -36,7 +36,7 @@ def open_library(name):
     try:
         return Library(name, ulr.get_backend(name.partition("-")[0]))
     except (ImportError, ValueError):
-        if name not in ("cupy", "torch:cuda", "jax:gpu"):
+        if name not in ("cupy", "torch:cuda", "jax:gpu") or os.environ.get("ULR_TEST_GPU"):
             raise
         pytest.skip(f"{name} needs a GPU and its library")
 

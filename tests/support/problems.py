@@ -97,6 +97,16 @@ def contract_ratio(grad, weight, exact, z, y, options):
     return worst
 
 
+def newton_ratio(out, right, dtype):
+    """As `contract_ratio`, for a Newton step. Its problems are of about unit scale."""
+    size = np.linalg.norm(right.head.weight)
+    grad_allowed = TOLERANCE[dtype] * np.linalg.norm(right.grad) + 1e-13 * size + 1e-300
+    return max(
+        np.linalg.norm(out.head.weight - right.head.weight) / (TOLERANCE[dtype] * size + 1e-13),
+        np.linalg.norm(out.grad - right.grad) / grad_allowed,
+    )
+
+
 class Poisson:
     """A user's own loss: counts whose logarithm the head predicts."""
 

@@ -17,6 +17,7 @@ from tests.support.problems import (
     class_problem,
     class_shapes,
     hard_class_problem,
+    newton_ratio,
     random_head,
     ridges,
     seeds,
@@ -107,19 +108,12 @@ def test_reliable_results_meet_the_bound(library):
         with np.errstate(all="ignore"):
             right = reference.reduced_objective(z, y, **options)
         assume(right.error < TOLERANCE[dtype] / 10)
-        rounding = 1e-13 / TOLERANCE[dtype]
         for mode in modes:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ulr.UnreliableWarning)
                 out = library.solve(z, y, **options, **mode)
             if out.reliable:
-                assert_close(out.head.weight, right.head.weight, TOLERANCE[dtype], rounding)
-                assert_close(
-                    out.grad,
-                    right.grad,
-                    TOLERANCE[dtype],
-                    rounding * np.linalg.norm(right.head.weight),
-                )
+                assert newton_ratio(out, right, dtype) <= 1
             verdicts.append(out.reliable)
 
     assert np.mean(verdicts[:: len(modes)]) > 0.5
