@@ -1,7 +1,10 @@
+import importlib.util
 import re
 from pathlib import Path
 
+import jax
 import pytest
+import torch
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -14,7 +17,17 @@ def samples(page):
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(samples(page)), {})
+    monkeypatch.setenv("ULR_BACKEND", "numpy")
+    torch.manual_seed(0)
+    with jax.numpy_dtype_promotion("standard"):
+        exec("\n".join(samples(page)), {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_exist(page):
+    text, targets = page.read_text(), re.search(r"PHONY:(.*)", (ROOT / "Makefile").read_text())[1]
+    assert set(re.findall(r"(?:`|    )make ([\w-]+)", text)) <= set(targets.split())
+    assert [m for m in re.findall(r" -m ([\w.]+)", text) if not importlib.util.find_spec(m)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
