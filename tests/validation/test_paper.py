@@ -48,6 +48,16 @@ def test_every_method_learns(method, loss):
     assert all(torch.allclose(x.norm(dim=1), torch.ones(8)) for x in trainer.filters)
 
 
+def test_a_kept_refit_changes_the_rest_of_the_run(tmp_path, monkeypatch):
+    scale = cells.Scale(14, (200, 50, 50), 50, 6, 1, 2)
+    monkeypatch.setitem(cells.SIZES["smoke"], ("mnist", 8), scale)
+    monkeypatch.setattr(protocol, "grid_of", lambda *_: search.Grid(2, (range(-4, -3),), (-4,)))
+    job = protocol.Job("smoke", None, "cpu", tmp_path / "runs.jsonl", None)
+    experiment = protocol.Experiment(cells.KERNEL_CELLS[0], job)
+    plain, kept = (experiment.outcome(name).trials[0]["loss"] for name in ("SGO", "SGO-refit"))
+    assert [a == b for a, b in zip(plain, kept, strict=True)] == [True, True, False]
+
+
 def test_a_run_that_overflows_loses(tmp_path, monkeypatch):
     monkeypatch.setattr(protocol, "grid_of", lambda *_: search.Grid(10**20, (range(-1, 2),), (1,)))
     job = protocol.Job("smoke", None, "cpu", tmp_path / "runs.jsonl", None)

@@ -31,6 +31,7 @@ class Scale(NamedTuple):
 class Method(NamedTuple):
     head: str  # "trained" by the optimiser, the "paper"'s or our "default"
     adam: bool
+    keeps_refits: bool = False  # the head refitted for an evaluation replaces the one in training
 
 
 METHODS = {
@@ -39,6 +40,7 @@ METHODS = {
     "Adam": Method("trained", True),
     "ULR-Adam": Method("paper", True),
     "default head": Method("default", True),
+    "SGO-refit": Method("trained", False, keeps_refits=True),
 }
 
 
@@ -59,7 +61,7 @@ class Cell(NamedTuple):
 
     @property
     def methods(self) -> list[str]:
-        return [name for name in METHODS if name != "ULR-Adam" or not self.filters]
+        return [name for name in METHODS if name != ("ULR-Adam" if self.filters else "SGO-refit")]
 
     def scale(self, size: str) -> Scale:
         return SIZES[size][self.data, self.filters]

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 from tqdm import tqdm
@@ -25,6 +25,7 @@ class Job(NamedTuple):
     device: str
     results: Path
     threads: int | None
+    changes: tuple[tuple[str, int], ...] = ()  # to the size's scale
 
 
 class Outcome(NamedTuple):
@@ -36,7 +37,8 @@ class Experiment:
     """Whatever the ledger already holds is not run again, and needs no data."""
 
     def __init__(self, cell: Cell, job: Job) -> None:
-        self.cell, self.job, self.scale = cell, job, cell.scale(job.size)
+        changes: dict[str, Any] = dict(job.changes)
+        self.cell, self.job, self.scale = cell, job, cell.scale(job.size)._replace(**changes)
         self._ledger = Ledger(job.results, _NAMES)
         self._starts: dict[int, Start] = {}
 
@@ -79,6 +81,8 @@ class Experiment:
                 break
             if step in self.scale.stops:
                 networks.append(copy.deepcopy(trainer.network))
+                if trainer.method.keeps_refits and step < self.scale.steps:
+                    trainer.refit()
         return networks, int(getattr(trainer.head, "skipped", 0))
 
     def _score(self, network: nn.Module | None, split: str) -> tuple[float, float]:

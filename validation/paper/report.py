@@ -82,8 +82,9 @@ def _by_iteration(results: list[Result]) -> str:
         low, high = _REPORTED.get(result.cell.name, _RANGES[result.cell.loss])
         fall = Fall.between(*(result.losses(method)[:, -1] for method in ("SGO", "ULR-SGO")))
         claimed = f"{low}%" if low == high else f"{low}–{high}%"
-        rows.append([result.name, claimed, str(fall), fall.verdict(low)])
-    header = ["Network and loss", "The paper's fall", "Ours", "Is ULR-SGO lower?"]
+        stronger = Fall.between(*(result.losses(m)[:, -1] for m in ("SGO-refit", "ULR-SGO")))
+        rows.append([result.name, claimed, str(fall), fall.verdict(low), str(stronger)])
+    header = ["Network and loss", "The paper's fall", "Ours", "Is ULR-SGO lower?", "From SGO-refit"]
     return table("Figures 2 and 3: final test loss, ULR-SGO against SGO", header, rows)
 
 

@@ -22,7 +22,7 @@ class Grid(NamedTuple):
 
 def grid_of(cell: Cell, method: str) -> Grid:
     """The paper's ranges. Adam's is as wide, and lower, as it moves each entry by its rate."""
-    head, adam = METHODS[method]
+    head, adam, _ = METHODS[method]
     if not cell.filters:
         return Grid(10, (range(-4, 2),), (-2 if adam else 0,))
     if adam:

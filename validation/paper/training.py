@@ -47,6 +47,10 @@ def _batches(count: int, size: int, seed: int) -> Iterator[Tensor]:
         yield from torch.from_numpy(order.reshape(-1, size))
 
 
+def _set(linear: nn.Module, head: ulr.Head) -> None:
+    linear.load_state_dict({"weight": head.weight.T, "bias": head.bias})
+
+
 class Trainer:
     def __init__(
         self,
@@ -80,7 +84,7 @@ class Trainer:
         if self.method.head == "default":
             return ReducedHead(*weight.shape, loss=loss, device=weight.device)
         linear = nn.Linear(*weight.shape, device=weight.device)
-        linear.load_state_dict({"weight": weight.T, "bias": start.head.bias})
+        _set(linear, start.head)
         if self.method.head == "trained":
             return linear
         return ReducedHead.from_linear(linear, loss, method="paper", ridge=start.ridge, prox=prox)
@@ -110,6 +114,10 @@ class Trainer:
         if self.method.head == "paper" and self.cell.loss != "squared":
             with torch.no_grad():
                 self.head.solve_again(self._features(images), labels)
+
+    def refit(self) -> None:
+        (rows,) = scoring.rows_of(self.cell, self.network, self.train)
+        _set(self.head, scoring.best_head(self.cell, rows, self.ridge))
 
     def is_finite(self) -> bool:
         return all(bool(x.isfinite().all()) for x in self.network.parameters())
