@@ -32,6 +32,7 @@ class Method(NamedTuple):
     head: str  # "trained" by the optimiser, the "paper"'s or our "default"
     adam: bool
     keeps_refits: bool = False  # the head refitted for an evaluation replaces the one in training
+    starts_fitted: bool = True
 
 
 METHODS = {
@@ -41,6 +42,8 @@ METHODS = {
     "ULR-Adam": Method("paper", True),
     "default head": Method("default", True),
     "SGO-refit": Method("trained", False, keeps_refits=True),
+    "SGO-random": Method("trained", False, starts_fitted=False),
+    "Adam-random": Method("trained", True, starts_fitted=False),
 }
 
 
@@ -61,7 +64,8 @@ class Cell(NamedTuple):
 
     @property
     def methods(self) -> list[str]:
-        return [name for name in METHODS if name != ("ULR-Adam" if self.filters else "SGO-refit")]
+        others = ["SGO-refit"] if self.filters else ["ULR-Adam", "SGO-random", "Adam-random"]
+        return ["SGO", "ULR-SGO", "Adam", "default head", *others]
 
     def scale(self, size: str) -> Scale:
         return SIZES[size][self.data, self.filters]

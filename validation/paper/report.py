@@ -22,6 +22,10 @@ _REPORTED = {
 }
 _RANGES = {"squared": (9, 44), "logistic": (2, 47)}
 _SLOWER_IN_THE_PAPER = "mnist-128-logistic"
+_LEGEND = (
+    "Each entry is the mean final test loss and accuracy, with the exponents of the tuned step and "
+    "κ in brackets. † marks a step at the edge of its grid."
+)
 
 
 class Result(NamedTuple):
@@ -101,6 +105,7 @@ def _by_the_clock(results: list[Result]) -> str:
 
 def _ordinary(result: Result) -> str:
     pairs = [("ULR-SGO", "SGO"), ("ULR-Adam", "Adam"), ("Adam", "SGO"), ("ULR-Adam", "ULR-SGO")]
+    pairs += [("ULR-SGO", "SGO-random"), ("ULR-Adam", "Adam-random")]
     rows = []
     for method, baseline in pairs:
         fall = Fall.between(result.losses(baseline)[:, -1], result.losses(method)[:, -1])
@@ -108,12 +113,10 @@ def _ordinary(result: Result) -> str:
     return table("Figure 5: the ordinary LeNet-5", ["Pair", "Our fall", "Is it lower?"], rows)
 
 
-def _every_method(results: list[Result]) -> str:
-    methods = list(dict.fromkeys(method for result in results for method in result.outcomes))
+def _every_method(results: list[Result], title: str) -> str:
+    methods = list(results[0].outcomes)
 
     def entry(result: Result, method: str) -> str:
-        if method not in result.outcomes:
-            return ""
         final, (setting, trials) = result.losses(method)[:, -1], result.outcomes[method]
         best = min(result.losses(other)[:, -1].mean() for other in result.outcomes)
         loss = f"**{final.mean():.4f}**" if final.mean() == best else f"{final.mean():.4f}"
@@ -130,7 +133,6 @@ def _every_method(results: list[Result]) -> str:
         [r.name, f"{math.log2(r.ridge):.0f}".replace("-", "−"), *(entry(r, m) for m in methods)]
         for r in results
     ]
-    title = "Final test loss and accuracy (exponents of the tuned step and κ; † at the grid's edge)"
     return table(title, ["Network and loss", "log₂ λ", *methods], rows)
 
 
@@ -138,6 +140,10 @@ def tables(results: list[Result], paths: dict[str, Record]) -> str:
     kernels = [result for result in results if result.cell.filters]
     arrivals = [[name, f"{p['arrival']:.0f}", str(p["exponent"])] for name, p in paths.items()]
     parts = [table("Figure 1: two variables", ["Method", "Steps to 1%", "log₂ step"], arrivals)]
-    parts += [_by_iteration(kernels), _by_the_clock(kernels)] if kernels else []
-    parts += [_ordinary(result) for result in results if not result.cell.filters]
-    return "\n".join([*parts, _every_method(results)])
+    if kernels:
+        parts += [_by_iteration(kernels), _by_the_clock(kernels)]
+        parts.append(_every_method(kernels, "Every method on the kernel networks"))
+    for result in results:
+        if not result.cell.filters:
+            parts += [_ordinary(result), _every_method([result], "Every method on LeNet-5")]
+    return "\n".join([*parts, _LEGEND])

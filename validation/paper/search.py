@@ -22,9 +22,9 @@ class Grid(NamedTuple):
 
 def grid_of(cell: Cell, method: str) -> Grid:
     """The paper's ranges. Adam's is as wide, and lower, as it moves each entry by its rate."""
-    head, adam, _ = METHODS[method]
+    head, adam, *_ = METHODS[method]
     if not cell.filters:
-        return Grid(10, (range(-4, 2),), (-2 if adam else 0,))
+        return Grid(10, (range(-4, 3),), (-2 if adam else 0,))
     if adam:
         return Grid(2, (range(-11, -2),), (-5 if cell.filters == 8 else -7,))
     if head == "paper" and cell.loss != "squared":

@@ -67,6 +67,7 @@ class Trainer:
         self.cell, self.method, self.train = cell, METHODS[method], train
         self.rate, self.ridge = rate, start.ridge
         self.network = copy.deepcopy(start.network)
+        torch.manual_seed(seed)
         self.head = self._first_head(start, prox)
         self.batches = _batches(len(train[0]), batch, seed)
         trained = [x for x in self.network.parameters() if x.requires_grad]
@@ -84,7 +85,8 @@ class Trainer:
         if self.method.head == "default":
             return ReducedHead(*weight.shape, loss=loss, device=weight.device)
         linear = nn.Linear(*weight.shape, device=weight.device)
-        _set(linear, start.head)
+        if self.method.starts_fitted:
+            _set(linear, start.head)
         if self.method.head == "trained":
             return linear
         return ReducedHead.from_linear(linear, loss, method="paper", ridge=start.ridge, prox=prox)

@@ -33,7 +33,7 @@ def objective(theta: Tensor, weight: Tensor) -> Tensor:
 
 def path(method: str, rate: float, steps: int) -> list[tuple[float, float]]:
     """(θ, w) before each step, for as long as θ stays in sight."""
-    kind, adam, _ = METHODS[method]
+    kind, adam, *_ = METHODS[method]
     theta, weight = (nn.Parameter(INPUTS.new_tensor(x)) for x in (FIRST, best_weight(FIRST)))
     options: dict[str, Any] = {"ridge": 0.0, "memory": 0.0} if kind == "paper" else {}
     head = ReducedHead(1, 1, "squared", intercept=False, dtype=torch.float64, **options)
