@@ -1,7 +1,6 @@
-"""NumPy, with SciPy's LAPACK for the factorisations that NumPy lacks or widens to float64."""
+"""NumPy, with the short cuts that make its small calls cheap."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,22 +8,21 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import numpy as np
-from scipy.linalg import lapack
 
+from ulr_array._backends import numpy_lapack
 from ulr_array._backends.blas_threads import EVERY_POOL, SCIPY_POOL
 from ulr_array._backends.standard import Array, Backend, Result
 
-_POTRF = {"f": lapack.spotrf, "d": lapack.dpotrf}
-_POTRS = {"f": lapack.spotrs, "d": lapack.dpotrs}
-
-# Above this many operations a factorisation gains more from threads than their spinning costs.
-_WORTH_THREADS = 4e9
 _FEW_ENTRIES = 1 << 16  # strided dot products are quick while they stay in the cache
 _LONG_ROW = 8192  # the length of NumPy's buffers
+# Up to this many multiplications OpenBLAS reads a product's factors in place, without packing
+# them. That is twice as fast for a thin one, and for a few such pieces it beats waking threads.
+_UNPACKED, _MOST_PIECES = 10**6, 10
 
 
-def _lapack_threads(operations: float) -> AbstractContextManager[None]:
-    return nullcontext() if operations > _WORTH_THREADS else SCIPY_POOL
+def _threads(work: float) -> AbstractContextManager[None]:
+    """A small product gains less from a second core than it costs to move its data there."""
+    return EVERY_POOL if _UNPACKED < work < _MOST_PIECES * _UNPACKED else nullcontext()
 
 
 def _tiled(x: Array, row: Array) -> tuple[Array, Array] | None:
@@ -33,10 +31,6 @@ def _tiled(x: Array, row: Array) -> tuple[Array, Array] | None:
         return None
     copies = math.gcd(len(x), 1 << (_LONG_ROW // x.shape[1]).bit_length())
     return x.reshape(len(x) // copies, -1), row.repeat(copies, axis=0).reshape(-1)
-
-
-def _tasks(x: Array) -> Any:
-    return itertools.product(*map(range, x.shape[:-2]))
 
 
 @functools.lru_cache(maxsize=32)
@@ -80,8 +74,25 @@ class NumPyBackend(Backend):
         view -= x
         return owned
 
+    def matmul(self, tall: Array, thin: Array) -> Array:
+        pieces = tall.size * thin.shape[-1] // _UNPACKED + 1
+        if not (1 < pieces <= _MOST_PIECES and tall.ndim == thin.ndim == 2):
+            return tall @ thin
+        by_rows, thin = tall.flags.c_contiguous, np.ascontiguousarray(thin)
+        length = len(tall if by_rows else thin)
+        step = -(-length // pieces)
+        parts = [slice(start, start + step) for start in range(0, length, step)]
+        if by_rows:
+            return np.concatenate([tall[part] @ thin for part in parts])
+        return functools.reduce(np.add, (tall[:, part] @ thin[part] for part in parts))
+
+    def gram(self, x: Array) -> Array:
+        with _threads(x.size * x.shape[-1] / 4):
+            return (x.mT @ x).mT  # it is symmetric, and LAPACK factors this order a third faster
+
     def matmul_over(self, owned: Array, x: Array, y: Array) -> Array:
-        return np.matmul(x, y, out=owned if owned.flags.c_contiguous else None)
+        with _threads(x.size * y.shape[-1]):
+            return np.matmul(x, y, out=owned if owned.flags.c_contiguous else None)
 
     def cosines(self, x: Array, y: Array, size: float) -> Array:
         # NumPy's cosine has one thread, so share out blocks of rows that stay in the cache.
@@ -135,31 +146,17 @@ class NumPyBackend(Backend):
         return x.diagonal(0, -2, -1)[..., None].copy()
 
     def add_to_diagonal(self, owned: Array, amount: Array | float) -> Array:
-        if owned.ndim == 2 and owned.flags.c_contiguous:
-            owned.reshape(-1, 1)[:: len(owned) + 1] += amount
+        if owned.ndim == 2 and owned.flags.forc:
+            owned.reshape(-1, 1, order="A")[:: len(owned) + 1] += amount
         else:
             np.einsum("...ii->...i", owned)[..., None] += amount
         return owned
 
     def cholesky(self, owned: Array) -> tuple[Array, Array]:
-        # The transpose of a C-ordered lower triangle is LAPACK's upper one: no copy is made.
-        lower = np.ascontiguousarray(owned)
-        potrf = _POTRF[lower.dtype.char]
-        with _lapack_threads(lower.shape[-1] ** 3 / 3):
-            statuses = [
-                potrf(lower[at].T, clean=False, overwrite_a=True)[1] for at in _tasks(lower)
-            ]
-        return lower, np.array([not status for status in statuses]).reshape(*lower.shape[:-2], 1, 1)
+        return numpy_lapack.cholesky(owned)
 
     def cholesky_solve(self, lower: Array, rhs: Array) -> Array:
-        potrs = _POTRS[lower.dtype.char]
-        with _lapack_threads(2 * lower.shape[-1] ** 2 * rhs.shape[-1]):
-            if lower.ndim == 2:
-                return potrs(lower.T, rhs)[0]
-            solution = np.empty(rhs.shape, rhs.dtype)
-            for task in _tasks(lower):
-                solution[task] = potrs(lower[task].T, rhs[task])[0]
-        return solution
+        return numpy_lapack.cholesky_solve(lower, rhs)
 
 
 # NumPy follows the standard by itself, and array-api-compat's wrappers cost time on small arrays.

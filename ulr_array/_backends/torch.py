@@ -1,7 +1,7 @@
 """torch, on any of its devices."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -10,15 +10,18 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from ulr_array._backends.numpy import NUMPY
 from ulr_array._backends.standard import Array, Backend, DType
 from ulr_array._backends.torch_derivatives import Once, Refused, WithGradient
-from ulr_array._backends.torch_host import HostBackend
+from ulr_array._backends.torch_host import HostBackend, openblas_is_faster
 
 # Measured on x86 with MKL.
 _SMALL_PROBLEM = 5e7
 _THIN_COLUMNS, _REGISTER = 32, 16
+_LARGE_ARRAY = 1 << 22
+_HUGE_PRODUCT = 4e9  # in multiplications; OpenBLAS then spins for a small share of the time
 _GRAM_BLOCK = 128
-_GRAM_MOST_BLOCKS = 6
+_GRAM_MOST_BLOCKS = 8
 
 
 def is_transformed(x: Array) -> bool:
@@ -117,11 +120,33 @@ class TorchBackend(Backend):
     def cast(self, x: Array, dtype: DType) -> Array:
         return x if x.dtype == dtype else x.to(dtype)
 
+    def _is_large_on_host(self, x: Array, *others: Array) -> bool:
+        if self.on_accelerator or not self.is_readable(x, *others) or x.numel() < _LARGE_ARRAY:
+            return False
+        is_plain = all(y.dtype == x.dtype in (torch.float32, torch.float64) for y in (x, *others))
+        return is_plain and self.stand_in(0, x, *others) is not None
+
+    def _suits_openblas(self, x: Array, columns: float, *others: Array) -> bool:
+        is_large = self._is_large_on_host(x, *others)
+        return is_large and x.numel() * columns >= _HUGE_PRODUCT and openblas_is_faster()
+
+    def _on_numpy(self, primitive: Callable[..., Array], *arrays: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return torch.from_numpy(primitive(*map(self.to_numpy, arrays)))
+
+    def subtract(self, x: Array, row: Array) -> Array:
+        if not self._is_large_on_host(x, row):
+            return x - row
+        # NumPy asks for huge pages, which makes the first touch of new memory three times faster.
+        return torch.sub(x, row, out=torch.from_numpy(np.empty_like(self.to_numpy(x))))
+
     def subtract_from(self, owned: Array, x: Array) -> Array:
         return owned - x if self.is_tracked(owned, x) else owned.sub_(x)
 
     def matmul(self, tall: Array, thin: Array) -> Array:
         k = thin.shape[-1]
+        if self._suits_openblas(tall, k, thin):
+            return self._on_numpy(NUMPY.matmul, tall, thin)
         if k > _THIN_COLUMNS or self.on_accelerator:
             return tall @ thin
         # MKL is three to seven times slower unless the result's rows fill its registers.
@@ -133,12 +158,16 @@ class TorchBackend(Backend):
     def matmul_over(self, owned: Array, x: Array, y: Array) -> Array:
         if self.is_tracked(owned, x, y) or not owned.is_contiguous():
             return x @ y
+        if self._suits_openblas(owned, x.shape[-1], x, y):
+            return self._on_numpy(NUMPY.matmul_over, owned, x, y)
         return torch.matmul(x, y, out=owned)
 
     def cosines(self, x: Array, y: Array, size: float) -> Array:
         return size * (x @ y).cos() if self.is_tracked(x, y) else (x @ y).cos_().mul_(size)
 
     def column_dots(self, x: Array, y: Array) -> Array:
+        if self._is_large_on_host(x, y):  # where the array of products would cost more than the sum
+            return self._on_numpy(NUMPY.column_dots, x, y)
         return (x * y).sum(-2, keepdim=True)
 
     def total(self, x: Array) -> Array:
@@ -154,8 +183,10 @@ class TorchBackend(Backend):
         return x.diagonal(0, -2, -1).unsqueeze(-1).clone()
 
     def gram(self, x: Array) -> Array:
-        # torch has no symmetric product, so skip the blocks above the diagonal by hand.
         n = x.shape[-1]
+        if self._suits_openblas(x, n / 2):
+            return self._on_numpy(NUMPY.gram, x)
+        # torch has no symmetric product, so skip the blocks above the diagonal by hand.
         blocks = min(n // (_GRAM_BLOCK * (4 if self.on_accelerator else 1)), _GRAM_MOST_BLOCKS)
         if blocks < 2 or x.ndim > 2 or self.is_tracked(x):
             return x.mT @ x

@@ -16,8 +16,17 @@ from ulr_array._backends.numpy import NUMPY, NumPyBackend
 from ulr_array._backends.standard import Array, Backend, Result
 
 # In multiplications. Below it, a second thread gains less than the hand-over costs.
-_WORTH_SHARING = 2e6
+_WORTH_SHARING = 1e7
 _LARGE_FACTOR = 768
+
+
+def openblas_is_faster() -> bool:
+    """On AMD's cores MKL's products reach three quarters of OpenBLAS's rate."""
+    if not hasattr(torch.cpu, "get_capabilities"):  # older releases do not name the processor
+        return False
+    name = torch.cpu.get_capabilities().get("cpu_name", "")
+    same_threads = EVERY_POOL.threads() == torch.get_num_threads()
+    return bool(name.startswith("AMD") and torch.backends.mkl.is_available() and same_threads)
 
 
 def _is_shared(work: float, *arrays: Array) -> bool:
@@ -57,14 +66,14 @@ class HostBackend(NumPyBackend):
         return super().matmul_over(owned, x, y)
 
     def subtract(self, x: Array, row: Array) -> Array:
-        if _is_shared(4 * x.size, x, row):
+        if _is_shared(8 * x.size, x, row):
             return self._natively(self.native.subtract, x, row)
         return super().subtract(x, row)
 
     def cholesky(self, owned: Array) -> tuple[Array, Array]:
         if owned.shape[-1] >= _LARGE_FACTOR and _is_shared(owned.size * len(owned), owned):
             lower, succeeded = self.native.cholesky(torch.from_numpy(owned))
-            return lower.contiguous().numpy(), succeeded.numpy()
+            return lower.numpy(), succeeded.numpy()
         return super().cholesky(owned)
 
     def cholesky_solve(self, lower: Array, rhs: Array) -> Array:

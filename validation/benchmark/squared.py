@@ -60,6 +60,19 @@ def jax_autodiff(z: Any, y: Any) -> Any:
     return jnp.square(zc @ weight - yc).sum() / (2 * m) + RIDGE * jnp.square(weight).sum() / 2
 
 
+def bare(z: Any, y: Any) -> Any:
+    """The NumPy backend's own primitives and nothing else: no value, no checks, no estimate."""
+    backend, (m, d) = ulr.get_backend("numpy"), z.shape
+    a, b = (backend.subtract(x, np.full((1, m), 1 / m, x.dtype) @ x) for x in (z, y))
+    gram = backend.add_to_diagonal(backend.gram(a if m > d else a.T), m * RIDGE)
+    lower = backend.cholesky(gram)[0]
+    if m > d:
+        weight = backend.cholesky_solve(lower, backend.matmul(a.T, b))
+        return backend.matmul_over(a, backend.matmul(a, weight) - b, weight.T / m)
+    dual = backend.cholesky_solve(lower, b)
+    return backend.matmul_over(a, -RIDGE * dual, backend.matmul(a.T, dual).T)
+
+
 def problem(shape: Shape, backend: str) -> tuple[Any, Any]:
     (m, d, k), rng = shape, np.random.default_rng(0)
     z = rng.standard_normal((m, d), dtype=np.float32)
@@ -104,6 +117,8 @@ def _jax_rivals(shape: Shape, backend: str) -> dict[str, Call]:
 def _cpu_rivals(shape: Shape, with_jax: bool) -> dict[str, Call]:
     rivals: dict[str, Call] = {"Autodiff": partial(autodiff, *problem(shape, "torch"))}
     rivals |= {"torch": ours(shape, "torch"), "NumPy": ours(shape, "numpy")}
+    rivals["Bare NumPy"] = partial(bare, *problem(shape, "numpy"))
+    _require_agreement("bare NumPy", shape, rivals["Bare NumPy"]())
     return rivals | (_jax_rivals(shape, "jax:cpu") if with_jax else {})
 
 

@@ -192,7 +192,13 @@ def test_cuda_graphs():
 @pytest.mark.parametrize("shape", [(1500, 400, 10), (900, 800, 40), (300, 2000, 3)])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("layout", ["rows", "columns", "strided"])
-def test_products_that_go_back_to_torchs_threads(shape, dtype, layout):
+@pytest.mark.parametrize("products", ["torch's", "OpenBLAS's"])
+def test_work_shared_between_torch_and_numpy(shape, dtype, layout, products, monkeypatch):
+    monkeypatch.setattr("ulr_array._backends.torch_host._WORTH_SHARING", 1e6)
+    if products == "OpenBLAS's":  # as for a huge problem
+        for name in ("_SMALL_PROBLEM", "_LARGE_ARRAY", "_HUGE_PRODUCT"):
+            monkeypatch.setattr(f"ulr_array._backends.torch.{name}", 0)
+        monkeypatch.setattr("ulr_array._backends.torch.openblas_is_faster", lambda: True)
     rng, (m, d, k) = np.random.default_rng(0), shape
     z, y = rng.normal(size=(m, d)).astype(dtype), rng.normal(size=(m, k)).astype(dtype)
     features = {

@@ -61,7 +61,9 @@ def solve_primal(
     terms = term_energy(problem, factor.energy, target_energy, weight)
 
     def assumed() -> tuple[Array, Array]:
-        noise = ((FACTOR_ROUNDINGS * eps) ** 2 + residual_level(problem)) * terms
+        # The targets are centred in two passes, so their offset is rounded once and never summed.
+        summed = terms - problem.rounded_energy(0.0, problem.targets)
+        noise = (FACTOR_ROUNDINGS * eps) ** 2 * summed + residual_level(problem) * terms
         return gains.noise * noise, (gains.condition + 1) * noise
 
     def with_floors(step_energy: Array, step_work: Array) -> tuple[Array, Array]:

@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+
+import ulr_array as ulr
+from tests.support.libraries import assert_close
+
+NUMPY = ulr.get_backend("numpy")
+LAYOUTS = {
+    "rows": np.ascontiguousarray,
+    "columns": lambda x: np.ascontiguousarray(x.mT).mT,
+    "Fortran": np.asfortranarray,
+    "strided": lambda x: x.repeat(2, axis=-1)[..., ::2],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [(1031, 131, 11), (131, 3001, 11), (1, 70001, 17), (2, 2, 10**6)])
+def test_a_product_made_in_pieces(layout, shape):
+    rng, (m, d, k) = np.random.default_rng(0), shape
+    tall, thin = rng.normal(size=(m, d)), rng.normal(size=(d, k))
+    assert_close(NUMPY.matmul(LAYOUTS[layout](tall), LAYOUTS[layout](thin)), tall @ thin, 1e-13)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("tasks", [(), (1,), (2, 3)])
+@pytest.mark.parametrize(("n", "columns"), [(1, 40), (7, 3), (7, 40)])
+def test_cholesky_reads_the_lower_triangle_in_any_layout(layout, tasks, n, columns):
+    rng = np.random.default_rng(0)
+    x, rhs = rng.normal(size=(*tasks, 20, n)), rng.normal(size=(*tasks, n, columns))
+    triangle = LAYOUTS[layout](np.tril(x.mT @ x))
+    lower, succeeded = NUMPY.cholesky(NUMPY.add_to_diagonal(triangle, 2.0))
+    given = LAYOUTS[layout](rhs.copy())
+    solution = NUMPY.cholesky_solve(lower, given)
+    assert succeeded.all()
+    assert np.array_equal(given, rhs)
+    assert_close(solution, np.linalg.solve(x.mT @ x + 2 * np.eye(n), rhs), 1e-13)
