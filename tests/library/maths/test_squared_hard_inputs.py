@@ -237,9 +237,9 @@ def test_sampling_many_outputs_hides_no_error(outputs, monkeypatch):
         type(NUMPY), "cholesky_solve", lambda *a: widths[-1].append(a[2].shape[1]) or solve(*a)
     )
     for decades in np.linspace(0, 4, 33):
-        z = rng.normal(size=(200, 20)) * np.logspace(0, -decades, 20)
-        z = (z @ np.linalg.qr(rng.normal(size=(20, 20)))[0]).astype("float32")
-        y = rng.normal(size=(200, 1 if outputs == "repeated" else 40)) * np.ones(40)
+        z = rng.normal(size=(400, 100)) * np.logspace(0, -decades, 100)
+        z = (z @ np.linalg.qr(rng.normal(size=(100, 100)))[0]).astype("float32")
+        y = rng.normal(size=(400, 1 if outputs == "repeated" else 40)) * np.ones(40)
         y *= {"one matters": np.r_[1, [1e-4] * 39], "uneven": np.logspace(0, 1, 40)}.get(outputs, 1)
         y = y.astype("float32")
         widths.append([])
