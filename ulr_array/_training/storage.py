@@ -10,7 +10,7 @@ import numpy as np
 
 from ulr_array._backends import Backend, backend_of, get_backend
 from ulr_array._maths.batch import Layout
-from ulr_array._maths.dtypes import widest
+from ulr_array._maths.dtypes import is_float, widest
 from ulr_array._maths.head import Head
 from ulr_array._maths.losses import Loss
 from ulr_array._maths.moments.gather import no_rows
@@ -158,6 +158,8 @@ def _filled(blank: Any, arrays: Entries, backend: Backend) -> Any:
     for name, x in blanks.items():
         if arrays[name].shape != x.shape:
             raise TypeError(f"{name}, of shape {tuple(arrays[name].shape)}")
+        if is_float(backend, arrays[name]) != is_float(backend, x):
+            raise TypeError(f"{name}, of dtype {arrays[name].dtype}")
     return dataclasses.replace(
         blank, **{n: backend.cast(arrays[n], x.dtype) for n, x in blanks.items()}
     )

@@ -140,6 +140,13 @@ def test_a_users_loss_is_given_again(path):
     assert ulr.load(path, loss=loss).settings.loss is loss
 
 
+def test_a_count_that_is_no_integer(path):
+    ulr.save(path, ulr.init_head(2, 1, like=X))
+    rewrite(path, skipped=np.float32(1e30))
+    with pytest.raises(ValueError, match=r"damaged.*skipped, of dtype float32"):
+        ulr.load(path)
+
+
 def test_moments_of_the_wrong_shapes(path):
     ulr.save(path, line()[0])
     rewrite(path, covariance=np.ones(3))
