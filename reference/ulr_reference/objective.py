@@ -81,7 +81,7 @@ def reduced_objective(
                 raise ValueError(f"{name} holds NaN or infinity")
         answer = solve(task)
         value[at], data_loss[at], grad[at][live], weight[at], bias[at] = answer
-        error[at] = _own_error(solve, task, answer)
+        error[at] = _own_error(solve, task, answer, intercept)
     head = Head(weight.reshape((*tasks, d, *outputs)), bias.reshape((*tasks, *outputs)))
     return Reduced(value, data_loss, grad, head, error)
 
@@ -98,14 +98,15 @@ def _numeric_targets(targets: np.ndarray[Any, Any], classes: int | None, live: A
     return np.asarray(targets[..., None] == np.arange(classes), np.float64)
 
 
-def _own_error(solve: Callable[[Task], Answer], task: Task, answer: Answer) -> float:
+def _own_error(solve: Callable[[Task], Answer], task: Task, answer: Answer, centred: bool) -> float:
     """Solve again with the inputs moved by a few roundings, and see how far the answer moves.
 
     A stable method returns the exact answer for inputs about that far from the true ones.
     """
     rng = np.random.default_rng(0)
 
-    def jitter(x: Floats, keep_constants: bool = True) -> Floats:
+    def jitter(x: Floats, keep_constants: bool = centred) -> Floats:
+        # Centring makes a constant column exactly zero, so then it has no rounding.
         moves = np.ptp(x, axis=0) > 0 if keep_constants else True
         return np.asarray(x * (1 + 4 * _EPS * moves * rng.standard_normal(x.shape)))
 

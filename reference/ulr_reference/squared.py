@@ -39,19 +39,23 @@ def _centre(x: Floats, shares: Floats) -> tuple[Floats, Floats]:
 
 def _least_squares(matrix: Floats, rhs: Floats, cutoff: float) -> Floats:
     norms = np.linalg.norm(matrix, axis=0)[:, None]
-    norms[norms == 0] = 1
+    if not np.all(live := norms[:, 0] > 0):
+        padded = np.zeros((len(live), rhs.shape[1]))
+        padded[live] = _least_squares(matrix[:, live], rhs, cutoff)
+        return padded
     left, singular, right = np.linalg.svd(matrix / norms.T, full_matrices=False)
     rank = int(np.sum(singular > cutoff))
     left, singular, right = left[:, :rank], singular[:rank, None], right[:rank].T
-    solution: Floats = right @ (left.T @ rhs / singular) / norms
-    # The SVD is accurate relative to the whole stack, in which a large ridge can drown A.
-    # One Newton step on the true slope restores what A contributes.
+    row_space = np.linalg.qr(norms * right)[0] if rank < matrix.shape[1] else None
+
+    def least(x: Floats) -> Floats:
+        return x if row_space is None else row_space @ (row_space.T @ x)
+
+    solution = least(right @ (left.T @ rhs / singular) / norms)
+    # The SVD is accurate relative to the whole stack, in which a large ridge can drown A, and the
+    # projection relative to the largest column. A Newton step on the true slope restores the rest.
     slope = matrix.T @ (matrix @ solution - rhs)
-    solution -= right @ (right.T @ (slope / norms) / singular**2) / norms
-    if rank < matrix.shape[1]:
-        row_space = np.linalg.qr(norms * right)[0]
-        solution = row_space @ (row_space.T @ solution)
-    return solution
+    return solution - least(right @ (right.T @ (slope / norms) / singular**2) / norms)
 
 
 def solve_squared(task: Task, ridge: float, prox: float, intercept: bool, cutoff: float) -> Answer:

@@ -82,3 +82,23 @@ def test_nists_certified_values_for_the_problems_that_are_formulas():
     x = np.arange(60.0, 71)
     noint1 = reference.reduced_objective(x[:, None], x + 70, 0, intercept=False).head
     np.testing.assert_allclose(noint1.weight, 2.07438016528926, rtol=1e-14)
+
+
+def test_its_error_covers_a_single_row_without_an_intercept():
+    z, y = np.array([[-2.6e10, 2.4e10, 3.8e10, -2.1e10, -2.8e10]]), np.array([[0.038, 0.044]])
+    out, right = (
+        solve(z, y, 2.5e-12, intercept=False)
+        for solve in (reference.reduced_objective, exact_objective)
+    )
+    assert_close(right.head.weight, out.head.weight, out.error)
+    assert_close(right.grad, out.grad, out.error)
+
+
+@pytest.mark.parametrize("scales", [[1e-13, 1e-8, 1e-14, 1e-6], [0, 1e-21, 0, 1e-19]])
+def test_no_ridge_on_columns_of_unlike_scales(scales):
+    """With z = u·vᵀ, the least head is v·uᵀy / ‖u‖²‖v‖²."""
+    u, v, y = np.array([1.0, 4, -2]), np.array(scales), np.array([[1.0], [4.001], [-2]])
+    out = reference.reduced_objective(np.outer(u, v), y, 0.0, intercept=False)
+    weight = np.outer(v, u @ y) / (u @ u * (v @ v))
+    assert_close(out.head.weight, weight, 1e-12)
+    assert_close(out.grad, (np.outer(u, v) @ weight - y) @ weight.T / 3, 1e-9)
