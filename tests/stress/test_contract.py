@@ -1,11 +1,13 @@
 """No result is both marked reliable and outside the bound, whatever the problem and the route."""
 
 import collections
+import contextlib
 import warnings
 
 import jax
 import numpy as np
 import pytest
+import torch
 from hypothesis import strategies as st
 
 import ulr_array as ulr
@@ -19,6 +21,7 @@ from tests.support.problems import (
     contract_ratio,
     hard_class_problem,
     hard_problem,
+    near_underflow,
     newton_ratio,
     seeds,
     shapes,
@@ -29,6 +32,8 @@ SHAPES = {
     "many outputs": st.tuples(st.integers(4, 40), st.integers(1, 6), st.integers(33, 40)),
     "large": st.tuples(st.integers(100, 900), st.integers(30, 280), st.integers(1, 48)),
     "newton": class_shapes,
+    "faint": shapes,
+    "faint newton": class_shapes,
 }
 # The long run's shards, of 500 problems each.
 SHARDS = {
@@ -40,11 +45,17 @@ SHARDS = {
     "jax-jit": {"squared": 12, "newton": 2},
     **{name: {"squared": 8, "large": 1, "newton": 2} for name in ("cupy", "torch:cuda", "jax:gpu")},
 }
+FAINT_SHARDS = {"numpy": 12, "torch-native": 4, "jax-jit": 4, "cupy": 4, "jax:gpu": 4}
 CASES = [
     (name, kind, shard)
     for name, kinds in SHARDS.items()
     for kind, count in kinds.items()
     for shard in range(count if IS_LONG else not name.startswith("jax"))
+] + [
+    (name, kind, shard)
+    for name, count in FAINT_SHARDS.items()
+    for kind in ("faint", "faint newton")
+    for shard in range(count if IS_LONG else name == "numpy")
 ]
 PRECISIONS = [
     {},
@@ -58,7 +69,7 @@ NEWTON_ROUTES = [{}, *({"solver": s} | more for s in ("dense", "cg") for more in
 
 def setups(kind, fixed_by):
     """Shape, dtype, three flags and route. JAX compiles each one, so it gets two a shard."""
-    routes = NEWTON_ROUTES if kind == "newton" else SQUARED_ROUTES
+    routes = NEWTON_ROUTES if "newton" in kind else SQUARED_ROUTES
     if fixed_by is None:
         flags = st.tuples(*[st.booleans()] * 3)
         return st.tuples(
@@ -73,18 +84,28 @@ def setups(kind, fixed_by):
     return st.sampled_from(list(map(draw, TOLERANCE)))
 
 
+@contextlib.contextmanager
+def flushing(on):
+    """Make this thread round subnormal numbers to zero, as JAX always does."""
+    torch.set_flush_denormal(on)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
 def ratio_to_the_bound(out, kind, z, y, options):
     """None if the reference is too coarse to judge, and 100 digits would take too long."""
     with np.errstate(all="ignore"):
         right = ulr_reference.reduced_objective(z, y, **options)
     if not right.error <= TOLERANCE[z.dtype.name] / 10:
         given = dict(options)
-        if kind == "large" or "expansion" in given:
+        if kind == "large" or "expansion" in given or not given["ridge"] + given.get("prox", 0):
             return None
-        if kind == "newton" and not (given.pop("intercept") and given["prox"]):
+        if "newton" in kind and not (given.pop("intercept") and given["prox"]):
             return None
-        right = (exact_newton_step if kind == "newton" else exact_objective)(z, y, **given)
-    if kind == "newton":
+        right = (exact_newton_step if "newton" in kind else exact_objective)(z, y, **given)
+    if "newton" in kind:
         return newton_ratio(out, right, z.dtype.name)
     return contract_ratio(out.grad, out.head.weight, right, z, y, options)
 
@@ -100,13 +121,18 @@ def test_reliable_results_meet_the_bound(name, kind, shard, monkeypatch, record_
     @for_all(500 if IS_LONG else 12, number, seed=seeds, setup=setups(kind, fixed_by))
     def _(seed, setup):
         shape, dtype, (first, *flags), route = setup
-        if kind == "newton":
+        if "newton" in kind:
             loss = "logistic" if first else "binary"
             z, y, options = hard_class_problem([seed, number], shape, dtype, loss, *flags)
         else:
             z, y, options = hard_problem([seed, number], shape, dtype, first, *flags)
+        if "faint" in kind:
+            z, y, options = near_underflow([number, seed], z, y, options)
         traced = {"prox": np.array(options["prox"])} if library.traced and "prox" in options else {}
-        with warnings.catch_warnings(action="ignore", category=ulr.UnreliableWarning):
+        with (
+            warnings.catch_warnings(action="ignore", category=ulr.UnreliableWarning),
+            flushing("faint" in kind and seed % 2 == 0),
+        ):
             out = library.solve(z, y, **options | traced | route)
         ratio = ratio_to_the_bound(out, kind, z, y, options) if out.reliable else None
         assert ratio is None or ratio <= 1
@@ -117,5 +143,5 @@ def test_reliable_results_meet_the_bound(name, kind, shard, monkeypatch, record_
     jax.clear_caches() if fixed_by is not None else None
     for verdict, count in counts.items():
         record_property(f"problems, {verdict}", count)
-    # Refusing everything would also keep the bound.
-    assert counts["right"] > counts.total() / 10
+    # Refusing everything would also keep the bound. Held to float32, most faint problems must be.
+    assert counts["right"] > counts.total() / (100 if "faint" in kind else 10)

@@ -74,6 +74,24 @@ def hard_problem(seed, shape, dtype, weighted, pulled, intercept):
     return (z * z_scale).astype(dtype), (y * y_scale).astype(dtype), options
 
 
+def near_underflow(seed, z, y, options):
+    """The problem in units whose squares float32 can barely hold, or cannot."""
+    rng, options = np.random.default_rng(seed), dict(options)
+    z_unit, y_unit = (
+        10 ** rng.uniform(-24, top) / (float(abs(x).max()) or 1) for x, top in ((z, -6), (y, 5))
+    )
+    is_squared = "loss" not in options
+    y_unit = y_unit if is_squared else 1
+    options["ridge"] *= z_unit**2 * (rng.random() < 0.8 or not is_squared)
+    if "previous" in options:
+        last, far = options["previous"], 10 ** rng.uniform(0, 12) if is_squared else 1
+        weight = np.clip(last.weight.astype(float) * (far * y_unit / z_unit), -1e36, 1e36)
+        options["previous"] = last._replace(weight=weight.astype(z.dtype))
+        options["prox"] *= z_unit**2 / far
+    z, y = ((x.astype(float) * unit).astype(x.dtype) for x, unit in ((z, z_unit), (y, y_unit)))
+    return z, y, options
+
+
 def contract_ratio(grad, weight, exact, z, y, options):
     """The worse error of gradient and weight, as a fraction of what the contract allows."""
     tolerance, eps = TOLERANCE[z.dtype.name], np.finfo(z.dtype).eps
@@ -84,7 +102,7 @@ def contract_ratio(grad, weight, exact, z, y, options):
         for x in (z.astype(float), y.astype(float))
     )
     stiffness = z_size**2 / min(z.shape) + options["ridge"]
-    weight_scale = np.linalg.norm(exact.head.weight) + y_size * z_size / stiffness
+    weight_scale = np.linalg.norm(exact.head.weight) + y_size * z_size / (stiffness or 1)
     grad_scale = np.sqrt(shares.max()) * y_size * weight_scale
     worst = 0.0
     for ours, right, scale in (

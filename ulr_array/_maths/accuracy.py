@@ -42,6 +42,18 @@ class Bound(NamedTuple):
         return rounded & (size <= self.small * scale) & (scale < self.ceiling)
 
 
+def underflow_error(backend: Backend, diagonal: Array, size: Array, terms: int = 1) -> Array:
+    """What underflow may cost a solution of this `size`, given its system's `diagonal`, (n, 1).
+
+    Each of the `terms` products in a sum may lose the least normal number, since JAX and some GPU
+    libraries flush what is smaller to zero. The system's conditioning may multiply that by 1/ε.
+    """
+    precision = limits(backend, diagonal.dtype)
+    least = backend.xp.min(diagonal, axis=-2, keepdims=True)
+    lost = (terms * precision.tiny / precision.eps) / least
+    return lost * (lost * (size + 1))
+
+
 def vanishes(backend: Backend, x: Array) -> Array:
     return backend.everywhere(x == 0)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ulr_array._backends import Array, Backend, DType
 from ulr_array._maths.batch import Batch, Layout, check_amount
-from ulr_array._maths.dtypes import float_dtype, is_integer, wider
+from ulr_array._maths.dtypes import float_dtype, is_integer, limits, wider
 
 
 class Rows(NamedTuple):
@@ -25,6 +25,14 @@ def _indices(backend: Backend, labels: Array) -> Array:
     # Narrow types would wrap when compared with the number of classes.
     xp = backend.xp
     return backend.cast(labels, xp.int64 if xp.iinfo(labels.dtype).bits > 32 else xp.int32)
+
+
+def is_held(backend: Backend, strength: Array | float, dtype: DType) -> Array | bool:
+    """Whether a ridge or pull is zero or else keeps its digits in `dtype`."""
+    least = limits(backend, dtype).tiny
+    if isinstance(strength, float):
+        return strength == 0 or strength >= least
+    return backend.xp.reshape((strength == 0) | (backend.cast(strength, dtype) >= least), (1, 1))
 
 
 def prepare(backend: Backend, layout: Layout, batch: Batch, dtype: DType) -> Rows:
@@ -57,6 +65,8 @@ def prepare(backend: Backend, layout: Layout, batch: Batch, dtype: DType) -> Row
     else:
         targets = widened(targets)
 
+    if batch.previous_weight is not None:  # which may be large enough to make any pull count
+        verdicts.append(is_held(backend, batch.prox, dtype))
     strengths = []
     for strength in (batch.ridge, batch.prox):
         if not isinstance(strength, float):

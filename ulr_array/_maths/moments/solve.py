@@ -8,7 +8,7 @@ column's sizes, and the factor's gain carries that to the head.
 from typing import NamedTuple
 
 from ulr_array._backends import Array, Backend
-from ulr_array._maths.accuracy import Bound
+from ulr_array._maths.accuracy import Bound, underflow_error
 from ulr_array._maths.batch import Layout
 from ulr_array._maths.dtypes import limits
 from ulr_array._maths.moments.record import Moments, about_origin
@@ -48,6 +48,7 @@ def solve_moments(
     terms = total((energy.mT + z * z) @ (weight * weight) + stats.target_variance + y * y)
     size = backend.squared_norm(weight)
     error = gains.noise * (FACTOR_ROUNDINGS * precision.eps) ** 2 * terms + tilt * size
+    error = error + underflow_error(backend, factor.diagonal, size)
     stiffness = total(energy) / layout.width + ridge + precision.tiny
     target_size = xp.sum(stats.target_variance)
     scale = (target_size / stiffness) * (total(energy) / stiffness) + size

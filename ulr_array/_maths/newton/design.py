@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ulr_array._backends import Array, Backend, DType
 from ulr_array._maths.batch import Batch, Layout
 from ulr_array._maths.losses import RowLoss
-from ulr_array._maths.rows import prepare, raise_for_values
+from ulr_array._maths.rows import is_held, prepare, raise_for_values
 
 
 class Design(NamedTuple):
@@ -57,7 +57,8 @@ def arrange(backend: Backend, layout: Layout, batch: Batch, loss: RowLoss, dtype
         inputs = xp.concat([inputs, xp.ones_like(inputs[..., :1])], axis=-1)
         if previous is not None:
             previous = xp.concat([previous, backend.cast(batch.previous_bias, dtype)], axis=-2)
-    design, valid = Design(inputs, targets, rows.weights, layout.rows), rows.valid
+    design = Design(inputs, targets, rows.weights, layout.rows)
+    valid = is_held(backend, batch.ridge, dtype) & rows.valid
     refused = None if layout.has_labels else loss.refuses(backend, targets)
     if refused is not None:
         valid = (design.mean(backend, backend.cast(refused, dtype)) == 0) & valid

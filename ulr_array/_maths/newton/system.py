@@ -119,4 +119,4 @@ def newton_direction(
         return direction
     # Only the penalty has a slope along equal changes, and it has none where t is zero.
     common = backend.row_sums(penalty_slope) / penalty_slope.shape[-1]
-    return direction - common / (diagonal + limits(backend, diagonal.dtype).tiny)
+    return direction - common / (diagonal + backend.cast(diagonal == 0, diagonal.dtype))

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ulr_array._backends import Array
-from ulr_array._maths.accuracy import STEP_MARGIN, Bound, chirp, vanishes
+from ulr_array._maths.accuracy import STEP_MARGIN, Bound, chirp, underflow_error, vanishes
 from ulr_array._maths.batch import Layout
 from ulr_array._maths.dtypes import limits
 from ulr_array._maths.losses import Expansion
@@ -101,6 +101,10 @@ def is_reliable(
     leftover = design.correlate(backend, model_slopes) + penalty_slope + t * direction
     leftover = system.project(leftover)
     noise = level * backend.row_sums(penalty_slope * penalty_slope) + input_energy * summed
+    # Where there is a pull, it alone may be what holds a direction.
+    holding = xp.where(t > 0, t, input_energy)
+    in_use = backend.cast(holding > 0, head.dtype)
+    noise = noise + (k * precision.tiny) * in_use  # the squares of small slopes underflow
 
     energy = total((backend.row_sums(leftover * leftover) + noise) / t)
     head_error = energy / xp.min(t, axis=-2, keepdims=True)
@@ -117,6 +121,7 @@ def is_reliable(
         head_error = xp.where(trusted & ~(head_error <= measured), measured, head_error)
         energy = xp.where(trusted & ~(energy <= measured_energy), measured_energy, energy)
     head_error = head_error + precision.eps**2 * total(reach)
+    head_error = head_error + underflow_error(backend, holding + (1 - in_use), size(head))
 
     weight_size = size(head[..., :d, :])
     row_scale = 1 / m

@@ -75,6 +75,7 @@ def solve_dual(problem: Problem, orthogonal: bool, refinements: int, may_skip: b
     feature_energy = dots(a, a).mT
     terms = term_energy(problem, feature_energy, target_energy, weight)
     product_noise = (precision.eps * product_rounding / 2) ** 2 * dual_energy
+    product_noise = product_noise + m * precision.tiny  # under a huge penalty, U² underflows
     data_noise = residual_level(problem) * terms
     weight_floor = backend.total(feature_energy) * product_noise
     if start is not None:
@@ -105,6 +106,7 @@ def solve_dual(problem: Problem, orthogonal: bool, refinements: int, may_skip: b
         residual_energy=penalty * (penalty * dual_energy),
         target_energy=target_energy,
         feature_energy=feature_energy,
+        diagonal=factor.diagonal,
         inverse_gap=gains.data * backend.xp.max(feature_energy, axis=-2, keepdims=True),
         trusted=gains.trusted,
     )

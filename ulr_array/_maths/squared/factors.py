@@ -1,6 +1,7 @@
 """Factorisations of H = XᵀX + diagonal, and how much each amplifies rounding."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from ulr_array._backends import Array, Backend
@@ -13,6 +14,7 @@ PROBES = 4
 class Factor(NamedTuple):
     solve: Callable[[Array], Array]  # applies H⁻¹
     energy: Array  # squared column norms of X, (n, 1)
+    diagonal: Array  # of H, (n, 1); 1 beside a column that is known to be zero and is left out
     succeeded: Array  # (1, 1)
     squares_condition: bool  # whether H was formed, and rounded, on the way
 
@@ -28,7 +30,9 @@ class Gains(NamedTuple):
 
 def by_cholesky(backend: Backend, gram: Array, energy: Array, diagonal: Array | float) -> Factor:
     lower, succeeded = backend.cholesky(backend.add_to_diagonal(gram, diagonal))
-    return Factor(lambda rhs: backend.cholesky_solve(lower, rhs), energy, succeeded, True)
+    return Factor(
+        partial(backend.cholesky_solve, lower), energy, energy + diagonal, succeeded, True
+    )
 
 
 def by_qr(backend: Backend, x: Array, energy: Array, diagonal: Array | float) -> Factor:
@@ -42,7 +46,9 @@ def by_qr(backend: Backend, x: Array, energy: Array, diagonal: Array | float) ->
     )
     upper = xp.linalg.qr(xp.concat([x, roots * identity], axis=-2))[1]
     lower, succeeded = backend.invertible(upper.mT)
-    return Factor(lambda rhs: backend.cholesky_solve(lower, rhs), energy, succeeded, False)
+    return Factor(
+        partial(backend.cholesky_solve, lower), energy, energy + diagonal, succeeded, False
+    )
 
 
 def solve_with_probes(

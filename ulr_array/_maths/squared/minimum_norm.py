@@ -60,7 +60,7 @@ def solve_minimum_norm(problem: Problem, refinements: int) -> Solution:
         slope = slope - norms * (dropped @ (dropped.mT @ (backend.detach(slope) / norms)))
         return basis @ inner.solve(basis.mT @ slope)
 
-    factor = inner._replace(solve=solve, energy=energy)
+    factor = inner._replace(solve=solve, energy=energy, diagonal=norms * norms)
     solution = solve_primal(problem, factor, refinements)
 
     # Refinement cannot see a tilt of the basis. Rounding tilts it by ε‖A‖/σ for the least kept

@@ -112,6 +112,7 @@ def solve_primal(
         residual_energy=residual_energy,
         target_energy=target_energy,
         feature_energy=factor.energy,
+        diagonal=factor.diagonal,
         inverse_gap=gains.condition,
         trusted=gains.trusted,
     )

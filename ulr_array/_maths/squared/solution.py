@@ -33,6 +33,7 @@ class Solution(NamedTuple):
     residual_energy: Array
     target_energy: Array  # of B's columns
     feature_energy: Array  # of A's columns, (d, 1)
+    diagonal: Array  # of the system that was solved
     inverse_gap: Array  # at α = 0, about 1/σ² for the least singular value of column-scaled A
     trusted: Array
 

@@ -52,7 +52,7 @@ def by_spectrum(backend: Backend, layout: Layout, gram: Array) -> Spectral:
         return backend.refuse_derivative(solved, gram) if backend.is_tracked(gram) else solved
 
     tilt = (4 * eps) ** 2 * backend.total(energy) * backend.squared_norm(inverse) * mixes_columns
-    return Spectral(Factor(solve, energy, backend.everywhere(~unclear), True), tilt)
+    return Spectral(Factor(solve, energy, norms * norms, backend.everywhere(~unclear), True), tilt)
 
 
 def solve_spectral(problem: Problem, refinements: int) -> Solution:

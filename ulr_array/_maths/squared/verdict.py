@@ -7,7 +7,7 @@ where that is smaller than the gradient itself.
 """
 
 from ulr_array._backends import Array
-from ulr_array._maths.accuracy import Bound, vanishes
+from ulr_array._maths.accuracy import Bound, underflow_error, vanishes
 from ulr_array._maths.dtypes import limits
 from ulr_array._maths.squared.minimum_norm import AMBIGUITY, rank_cutoff
 from ulr_array._maths.squared.problem import Problem
@@ -24,15 +24,17 @@ def is_reliable(problem: Problem, solution: Solution, grad: Array, allow_zero: b
     if problem.rows.weights is not None:
         row_scale = row_scale * backend.column_max(problem.rows.weights)
 
-    weight_size, weight_error = total(weight_energy), total(solution.weight_error)
+    weight_size = total(weight_energy)
+    lost = underflow_error(backend, solution.diagonal, weight_size, m)
+    head_error = solution.weight_error + lost
     grad_size = xp.minimum(
         backend.across(backend.squared_norm(grad)),
         row_scale * total(residual_energy * weight_energy),
     )
     grad_error = row_scale * total(
-        solution.residual_error * (weight_energy + solution.weight_error)
-        + residual_energy * solution.weight_error
+        solution.residual_error * (weight_energy + head_error) + residual_energy * head_error
     )
+    weight_error = total(head_error)
     weight_ok, grad_ok = bound.met(weight_size, weight_error), bound.met(grad_size, grad_error)
 
     if allow_zero:
