@@ -34,19 +34,22 @@ SUITES: dict[str, Callable[[Effort, Path | None], Iterator[Comparison | str]]] =
 
 
 def plot(comparisons: list[Comparison], path: Path) -> None:
-    figure = Figure(figsize=(8, 2.6 * len(comparisons)), layout="constrained")
+    figure = Figure(figsize=(11, 3 * len(comparisons)), layout="constrained")
     panels = figure.subplots(len(comparisons), squeeze=False)[:, 0]
+    colours: dict[str, str] = {}
     for axes, comparison in zip(panels, comparisons, strict=True):
         speedups, places = comparison.speedups(), np.arange(len(comparison.times))
         width = 0.8 / len(speedups)
         for index, (rival, by_shape) in enumerate(speedups.items()):
             shift = (index - (len(speedups) - 1) / 2) * width
-            bars = axes.bar(places + shift, list(by_shape.values()), width, label=rival)
-            axes.bar_label(bars, fmt="%.1f×", fontsize=8)
+            colour = colours.setdefault(rival, f"C{len(colours)}")
+            bars = axes.bar(places + shift, [*by_shape.values()], width, color=colour)
+            bars.set_label(rival.replace("`", ""))
+            axes.bar_label(bars, fmt="%.1f×", fontsize=8, rotation=90, padding=3)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set_xticks(places, [str(shape) for shape in comparison.times])
         axes.set(title=comparison.title, ylabel="speed-up")
-        axes.margins(y=0.15)
+        axes.margins(y=0.25)
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=80)
