@@ -82,6 +82,8 @@ def reduced_objective(
         answer = solve(task)
         value[at], data_loss[at], grad[at][live], weight[at], bias[at] = answer
         error[at] = _own_error(solve, task, answer, intercept)
+        if loss != "squared":
+            error[at] = np.maximum(error[at], _cancellation(head.weight, answer.weight))
     head = Head(weight.reshape((*tasks, d, *outputs)), bias.reshape((*tasks, *outputs)))
     return Reduced(value, data_loss, grad, head, error)
 
@@ -96,6 +98,12 @@ def _numeric_targets(targets: np.ndarray[Any, Any], classes: int | None, live: A
     if np.any(((targets < 0) | (targets >= classes)) & live):
         raise ValueError(f"targets must be labels in 0..{classes - 1}")
     return np.asarray(targets[..., None] == np.arange(classes), np.float64)
+
+
+def _cancellation(start: Floats, end: Floats) -> float:
+    """A step is rounded at the size of its start, and moved inputs may round the same way."""
+    rounding, size = _EPS * np.linalg.norm(start), np.linalg.norm(end)
+    return float(rounding / size) if size > 0 else np.inf if rounding > 0 else 0.0
 
 
 def _own_error(solve: Callable[[Task], Answer], task: Task, answer: Answer, centred: bool) -> float:

@@ -102,3 +102,12 @@ def test_no_ridge_on_columns_of_unlike_scales(scales):
     weight = np.outer(v, u @ y) / (u @ u * (v @ v))
     assert_close(out.head.weight, weight, 1e-12)
     assert_close(out.grad, (np.outer(u, v) @ weight - y) @ weight.T / 3, 1e-9)
+
+
+def test_its_error_covers_a_newton_step_that_cancels_its_start():
+    """With no features and no pull, the ridge takes the head to exactly zero."""
+    z, y = np.zeros((2, 1)), np.array([[0.0, 1], [0, 1]])
+    for start in np.random.default_rng(0).normal(size=(200, 1, 2)) * 1e10:
+        last = reference.Head(start, np.zeros(2))
+        out = reference.reduced_objective(z, y, 6e-8, loss="binary", previous=last, intercept=False)
+        assert out.error >= 0.5 or not out.head.weight.any()
