@@ -25,11 +25,13 @@ from tests.support.problems import (
     newton_ratio,
     seeds,
     shapes,
+    with_similar_outputs,
 )
 
 SHAPES = {
     "squared": shapes,
     "many outputs": st.tuples(st.integers(4, 40), st.integers(1, 6), st.integers(33, 40)),
+    "similar": st.tuples(st.integers(4, 60), st.integers(1, 24), st.integers(2, 300)),
     "large": st.tuples(st.integers(100, 900), st.integers(30, 280), st.integers(1, 48)),
     "newton": class_shapes,
     "faint": shapes,
@@ -37,9 +39,9 @@ SHAPES = {
 }
 # The long run's shards, of 500 problems each.
 SHARDS = {
-    "numpy": {"squared": 76, "many outputs": 6, "large": 1, "newton": 20},
+    "numpy": {"squared": 76, "many outputs": 6, "similar": 12, "large": 1, "newton": 20},
     "torch": {"squared": 24, "many outputs": 2, "large": 1, "newton": 6},
-    "torch-native": {"squared": 28, "many outputs": 2, "large": 1, "newton": 6},
+    "torch-native": {"squared": 28, "many outputs": 2, "similar": 4, "large": 1, "newton": 6},
     "strict": {"squared": 2, "newton": 1},
     "jax": {"squared": 12, "newton": 2},
     "jax-jit": {"squared": 12, "newton": 2},
@@ -100,7 +102,8 @@ def ratio_to_the_bound(out, kind, z, y, options):
         right = ulr_reference.reduced_objective(z, y, **options)
     if not right.error <= TOLERANCE[z.dtype.name] / 10:
         given = dict(options)
-        if kind == "large" or "expansion" in given or not given["ridge"] + given.get("prox", 0):
+        too_big = kind in ("large", "similar")
+        if too_big or "expansion" in given or not given["ridge"] + given.get("prox", 0):
             return None
         if "newton" in kind and not (given.pop("intercept") and given["prox"]):
             return None
@@ -126,6 +129,8 @@ def test_reliable_results_meet_the_bound(name, kind, shard, monkeypatch, record_
             z, y, options = hard_class_problem([seed, number], shape, dtype, loss, *flags)
         else:
             z, y, options = hard_problem([seed, number], shape, dtype, first, *flags)
+        if kind == "similar":
+            z, y, options = with_similar_outputs([number, seed], z, y, options)
         if "faint" in kind:
             z, y, options = near_underflow([number, seed], z, y, options)
         traced = {"prox": np.array(options["prox"])} if library.traced and "prox" in options else {}

@@ -74,6 +74,17 @@ def hard_problem(seed, shape, dtype, weighted, pulled, intercept):
     return (z * z_scale).astype(dtype), (y * y_scale).astype(dtype), options
 
 
+def with_similar_outputs(seed, z, y, options):
+    """The problem with a signal or a noise, of any strength, that all its outputs share."""
+    rng = np.random.default_rng(seed)
+    shared = z.astype(float) @ rng.normal(size=(z.shape[1], 1))
+    shared = shared if rng.random() < 0.7 else rng.normal(size=shared.shape)
+    shared = shared / (abs(shared).max() or 1) * rng.choice([-1, 1], y.shape[1])
+    own = rng.normal(size=y.shape) if rng.random() < 0.5 else y / (abs(y).max() or 1)
+    mixed = (shared + 10 ** rng.uniform(-6, 0) * own) * float(abs(y).max())
+    return z, mixed.astype(y.dtype), options
+
+
 def near_underflow(seed, z, y, options):
     """The problem in units whose squares float32 can barely hold, or cannot."""
     rng, options = np.random.default_rng(seed), dict(options)

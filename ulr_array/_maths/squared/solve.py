@@ -51,7 +51,7 @@ def attempt(backend: Backend, route: Route, batch: Batch) -> Attempt:
     # Centring made A a copy. Writing over it halves the memory, unless it is still to be read.
     reuse = layout.intercept and route.hurried and not route.tracked
     grad = backend.matmul_over(problem.a, *factors) if reuse else factors[0] @ factors[1]
-    reliable = is_reliable(problem, solution, grad, allow_zero=route.allow_zero)
+    reliable = is_reliable(problem, solution, grad, route.allow_zero, may_skip)
 
     previous = batch.previous_weight
     previous = None if previous is None else backend.cast(previous, dtype)

@@ -1,20 +1,36 @@
 """Whether a solution meets the contract's bound. All sizes here are squared norms.
 
-The gradient is Σ_l s∘r_l w_lᵀ/m over the outputs l, so its error is about
-Σ_l (δr_l²·w_l² + r_l²·δw_l²)/m². That treats the outputs as independent. If they repeat each
-other, gradient and error grow alike, so the error is compared with the same sum for the gradient
-where that is smaller than the gradient itself.
+The gradient is Σ_l s∘r_l w_lᵀ/m over the outputs l. Its error has two terms, δR·Wᵀ and R·δWᵀ.
+Outputs that resemble each other have errors that do too, and those add up. With Ŵ and R̂ the
+columns scaled to unit length,
+
+    ‖δR·Wᵀ‖² ≤ ‖Ŵ‖₂² Σ_l δr_l²·w_l²  and  ‖R·δWᵀ‖² ≤ ‖R̂‖₂² Σ_l r_l²·δw_l².
+
+Each of these overlaps, ‖Ŵ‖₂² and ‖R̂‖₂², lies between 1 for orthogonal columns and k for parallel
+ones. They are estimated only if the bound is not met with k.
 """
 
-from ulr_array._backends import Array
-from ulr_array._maths.accuracy import Bound, underflow_error, vanishes
+from ulr_array._backends import Array, Backend
+from ulr_array._maths.accuracy import Bound, chirp, underflow_error, vanishes
 from ulr_array._maths.dtypes import limits
+from ulr_array._maths.squared.factors import PROBES
 from ulr_array._maths.squared.minimum_norm import AMBIGUITY, rank_cutoff
 from ulr_array._maths.squared.problem import Problem
 from ulr_array._maths.squared.solution import Solution
 
 
-def is_reliable(problem: Problem, solution: Solution, grad: Array, allow_zero: bool) -> Array:
+def _overlap(backend: Backend, x: Array, energy: Array) -> Array:
+    """About ‖X̂‖₂², by power iteration, for the matrix X whose columns have this `energy`."""
+    xp, x, tiny = backend.xp, backend.detach(x), limits(backend, x.dtype).tiny
+    lengths = xp.sqrt(backend.detach(energy).mT + tiny)
+    start = backend.constant(chirp, x.shape[-1], PROBES, x.dtype)
+    leading = (x.mT @ (x @ (start / lengths))) / lengths
+    return backend.squared_norm(x @ (leading / lengths)) / (backend.squared_norm(leading) + tiny)
+
+
+def is_reliable(
+    problem: Problem, solution: Solution, grad: Array, allow_zero: bool, may_skip: bool
+) -> Array:
     """The verdict, (1, 1). Any NaN makes it false, since every test is a comparison."""
     backend, layout = problem.backend, problem.layout
     xp, total, m = backend.xp, backend.total, layout.rows
@@ -27,15 +43,18 @@ def is_reliable(problem: Problem, solution: Solution, grad: Array, allow_zero: b
     weight_size = total(weight_energy)
     lost = underflow_error(backend, solution.diagonal, weight_size, m)
     head_error = solution.weight_error + lost
-    grad_size = xp.minimum(
-        backend.across(backend.squared_norm(grad)),
-        row_scale * total(residual_energy * weight_energy),
-    )
-    grad_error = row_scale * total(
-        solution.residual_error * (weight_energy + head_error) + residual_energy * head_error
-    )
-    weight_error = total(head_error)
+    weight_error, grad_size = total(head_error), backend.across(backend.squared_norm(grad))
+    from_residual = row_scale * (solution.residual_error * (weight_energy + head_error))
+    from_head = row_scale * (residual_energy * head_error)
+    grad_error = layout.outputs * total(from_residual + from_head)
     weight_ok, grad_ok = bound.met(weight_size, weight_error), bound.met(grad_size, grad_error)
+    if layout.outputs > 1 and (not may_skip or backend.anywhere(~grad_ok)):
+        of_head = _overlap(backend, solution.weight, weight_energy)
+        # The overlap of all the rows is at most the sum of each worker's.
+        of_residual = backend.across(_overlap(backend, solution.residual, residual_energy))
+        of_head, of_residual = (xp.where(x < 1, xp.ones_like(x), x) for x in (of_head, of_residual))
+        grad_error = total(of_head * from_residual + of_residual * from_head)
+        grad_ok = bound.met(grad_size, grad_error)
 
     if allow_zero:
         feature_size = total(solution.feature_energy)

@@ -1,0 +1,41 @@
+"""Outputs that resemble each other have errors that add up, and the verdict must count that."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import ulr_array as ulr
+import ulr_reference as reference
+from tests.support.problems import contract_ratio
+
+OPTIONS = {"ridge": 1e-12, "intercept": True}
+
+
+def noisy_copies(noise, outputs=400):
+    """One signal in every output: the head's columns are parallel, and the residual's are not."""
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(200, 12))
+    y = z @ rng.normal(size=(12, 1)) + noise * rng.normal(size=(200, outputs))
+    return z.astype("float32"), y.astype("float32")
+
+
+@pytest.mark.parametrize("route", [{}, {"precision": "float32", "check": False}])
+def test_right_or_says_so(library, route):
+    verdicts = []
+    for noise in np.logspace(0, -3.5, 15):
+        z, y = noisy_copies(noise)
+        with warnings.catch_warnings(action="ignore", category=ulr.UnreliableWarning):
+            out = library.solve(z, y, **OPTIONS, **route)
+        right = reference.reduced_objective(z, y, **OPTIONS)
+        verdicts.append(out.reliable)
+        if out.reliable:
+            assert contract_ratio(out.grad, out.head.weight, right, z, y, OPTIONS) <= 1
+    assert verdicts[0] if route else all(verdicts)
+
+
+def test_unrelated_outputs_are_not_charged_for_their_number():
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(400, 100)).astype("float32")
+    y = (z @ rng.normal(size=(100, 100)) + 0.05 * rng.normal(size=(400, 100))).astype("float32")
+    assert ulr.reduced_objective(z, y, precision="float32", **OPTIONS).reliable
