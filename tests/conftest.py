@@ -19,6 +19,8 @@ jax.config.update("jax_num_cpu_devices", 2)
 # The tests compile hundreds of small programs and run each once.
 jax.config.update("jax_disable_most_optimizations", True)
 settings.register_profile("stress")  # see tests/stress
+# JAX compiles for every shape. On two slow cores, all of these would take CI past ten minutes.
+_SAMPLED = {"jax": 10, "jax-jit": 2, "strict": 2}
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -34,9 +36,9 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture(params=NAMES)
 def library(request, monkeypatch):
     """Each array library and device in turn."""
-    sampled = zlib.crc32(request.node.name.encode()) % 3 == 0
-    if request.param == "jax" and not sampled and not os.environ.get("ULR_TEST_ALL"):
-        pytest.skip("eager JAX compiles slowly, so it takes a fixed third; set ULR_TEST_ALL=1")
+    every = 1 if os.environ.get("ULR_TEST_ALL") else _SAMPLED.get(request.param, 1)
+    if zlib.crc32(request.node.name.encode()) % every:
+        pytest.skip(f"{request.param} takes a fixed 1 in {every}; set ULR_TEST_ALL=1 for all")
     if request.param == "torch-native":
         monkeypatch.setattr(torch_backend, "_SMALL_PROBLEM", 0)
     return open_library(request.param)

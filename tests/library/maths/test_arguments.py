@@ -99,8 +99,7 @@ def test_bad_values_raise_if_they_can_be_read(library, changes, match):
         return
     with pytest.raises(ValueError, match=match):
         solve(library, changes)
-    if library.name != "jax":  # "jax-jit" has run the same program
-        assert not solve(library, changes | {"check": False}).reliable
+    assert not solve(library, changes | {"check": False}).reliable
 
 
 def test_libraries_do_not_mix():
