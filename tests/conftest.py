@@ -20,7 +20,7 @@ jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_disable_most_optimizations", True)
 settings.register_profile("stress")  # see tests/stress
 # JAX compiles for every shape. On two slow cores, all of these would take CI past ten minutes.
-_SAMPLED = {"jax": 10, "jax-jit": 2, "strict": 2}
+_SAMPLED = {"jax": 10, "jax-jit": 4, "strict": 4}
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -172,6 +174,8 @@ def test_vmap(put):
 @pytest.mark.filterwarnings("ignore:.*(lru_cache|should not be instantiated|script_method)")
 @pytest.mark.parametrize("index", [0, 1, 2])
 def test_compiles_as_one_graph(put, index):
+    if index and not os.environ.get("ULR_TEST_ALL"):
+        pytest.skip("slow, and the module's tests compile both losses; set ULR_TEST_ALL=1")
     z, calls = unchecked_calls(put)
     expected = calls[index](z).grad.cpu()
     compiled = torch.compile(lambda z: calls[index](z).value, fullgraph=True, backend="aot_eager")
