@@ -1,16 +1,18 @@
 """Ultimate Layer Reversal: solve a model's last linear layer exactly, train what lies beneath."""
 
+from ulr_array import _moved
+from ulr_array._accuracy.fallback import UnreliableWarning
+from ulr_array._api.fit_head import fit_head
+from ulr_array._api.moments import moments
+from ulr_array._api.objective import reduced_objective
+from ulr_array._api.select_ridge import Selection, select_ridge
 from ulr_array._backends import Backend, get_backend
-from ulr_array._maths.attempts import UnreliableWarning
-from ulr_array._maths.fit_head import fit_head
-from ulr_array._maths.head import Head, Reduced
-from ulr_array._maths.losses import Loss
-from ulr_array._maths.moments.gather import moments
-from ulr_array._maths.moments.record import Moments
-from ulr_array._maths.objective import reduced_objective
-from ulr_array._maths.select_ridge import Selection, select_ridge
-from ulr_array._maths.stateful.state import HeadState, init_head
-from ulr_array._maths.stateful.update import update_head
+from ulr_array._core.head import Head, Reduced
+from ulr_array._core.losses import Loss
+from ulr_array._core.moments import Moments
+from ulr_array._io.storage import load, save
+from ulr_array._online.state import HeadState, init_head
+from ulr_array._online.update import update_head
 from ulr_array._training.feature_maps import MLP, FeatureMap, LinearMap
 from ulr_array._training.fixed_features import (
     Recipe,
@@ -24,9 +26,10 @@ from ulr_array._training.model import Model
 from ulr_array._training.optimizers import SGD, Adam
 from ulr_array._training.random_features import RandomFeatures
 from ulr_array._training.run import Evaluation
-from ulr_array._training.storage import load, save
 
 __version__ = "0.1.0"
+
+_moved.register()
 
 __all__ = [
     "MLP",

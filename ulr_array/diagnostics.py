@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ulr_array._backends import Array, backend_of
-from ulr_array._maths.batch import check_count
+from ulr_array._checks import check_count
 from ulr_array._progress import progress_bar
 from ulr_array._training.batch_sizes import BatchSize, RowsPullback, measurements
 

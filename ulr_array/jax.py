@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ulr_array._api.differentiable import solve_or_nan
 from ulr_array._backends import Array
 from ulr_array._backends.jax import split_arrays
-from ulr_array._maths.differentiable import solve_or_nan
-from ulr_array._maths.head import Head
-from ulr_array._maths.stateful.state import init_head
-from ulr_array._maths.stateful.update import update_head
+from ulr_array._core.head import Head
+from ulr_array._online.state import init_head
+from ulr_array._online.update import update_head
 
 __all__ = ["init_head", "reduced_loss", "solve_head", "update_head"]
 

@@ -126,7 +126,7 @@ class NumPyBackend(Backend):
     def anywhere(self, condition: Array) -> bool:
         return bool(np.count_nonzero(condition))
 
-    def surely(self, condition: Array) -> bool:
+    def is_known_true(self, condition: Array) -> bool:
         return bool(condition)
 
     def row_sums(self, x: Array) -> Array:

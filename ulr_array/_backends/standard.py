@@ -138,9 +138,9 @@ class Backend:
     def anywhere(self, condition: Array) -> bool:
         """Whether any entry is true, on any worker. Reads on the host."""
         found = self.xp.any(condition)
-        return bool(found if self.workers is None else self.count_across(found))
+        return bool(found if self.workers is None else self.all_reduce_count(found))
 
-    def surely(self, condition: Array) -> bool:
+    def is_known_true(self, condition: Array) -> bool:
         """True only if a lone boolean is true and costs nothing to look at. For short cuts."""
         return False
 
@@ -159,7 +159,7 @@ class Backend:
         """
         return value
 
-    def stand_in(self, operations: float, *arrays: Array) -> "Backend | None":
+    def numpy_delegate(self, operations: float, *arrays: Array) -> "Backend | None":
         """A backend that is faster for `to_numpy` of these readable arrays, if there is one.
 
         `operations` is the work to be done, apart from the primitives below on single matrices.
@@ -177,15 +177,15 @@ class Backend:
             return self
         return type(self)(self.name, self.xp, self.device, workers)
 
-    def across(self, x: Array) -> Array:
+    def all_reduce_sum(self, x: Array) -> Array:
         """The sum of `x` over the workers."""
         return x if self.workers is None else self.workers.sum(x)
 
-    def each_across(self, *arrays: Array) -> tuple[Array, ...]:
-        """`across` for arrays of one dtype, in one exchange."""
+    def all_reduce_sums(self, *arrays: Array) -> tuple[Array, ...]:
+        """`all_reduce_sum` for arrays of one dtype, in one exchange."""
         if self.workers is None:
             return arrays
-        summed = self.across(self.xp.concat([self.xp.reshape(x, (-1,)) for x in arrays]))
+        summed = self.all_reduce_sum(self.xp.concat([self.xp.reshape(x, (-1,)) for x in arrays]))
         parts, start = [], 0
         for x in arrays:
             stop = start + math.prod(x.shape)
@@ -193,9 +193,9 @@ class Backend:
             start = stop
         return tuple(parts)
 
-    def count_across(self, condition: Array) -> Array:
+    def all_reduce_count(self, condition: Array) -> Array:
         """On how many workers each entry is true."""
-        return self.across(self.cast(condition, self.xp.float32))
+        return self.all_reduce_sum(self.cast(condition, self.xp.float32))
 
     def column_max(self, x: Array) -> Array:
         """The largest entry of each column on any worker, (..., 1, columns), detached."""
@@ -205,7 +205,24 @@ class Backend:
     def everywhere(self, condition: Array) -> Array:
         """Whether each matrix is true throughout, on every worker, shaped (..., 1, 1)."""
         holds = self.xp.all(condition, axis=(-2, -1), keepdims=True)
-        return holds if self.workers is None else self.count_across(~holds) == 0
+        return holds if self.workers is None else self.all_reduce_count(~holds) == 0
+
+    # Released names.
+
+    def across(self, x: Array) -> Array:
+        return self.all_reduce_sum(x)
+
+    def each_across(self, *arrays: Array) -> tuple[Array, ...]:
+        return self.all_reduce_sums(*arrays)
+
+    def count_across(self, condition: Array) -> Array:
+        return self.all_reduce_count(condition)
+
+    def surely(self, condition: Array) -> bool:
+        return self.is_known_true(condition)
+
+    def stand_in(self, operations: float, *arrays: Array) -> "Backend | None":
+        return self.numpy_delegate(operations, *arrays)
 
     # Arithmetic.
 

@@ -108,7 +108,7 @@ class TorchBackend(Backend):
     def with_gradient(self, value: Array, x: Array, gradient: Array) -> Array:
         return WithGradient.apply(value, x, gradient)
 
-    def stand_in(self, operations: float, *arrays: Array) -> Backend | None:
+    def numpy_delegate(self, operations: float, *arrays: Array) -> Backend | None:
         if self.workers is not None or self.on_accelerator or self.is_tracked(*arrays):
             return None
         # A mode that records torch's operations would miss NumPy's.
@@ -124,7 +124,7 @@ class TorchBackend(Backend):
         if self.on_accelerator or not self.is_readable(x, *others) or x.numel() < _LARGE_ARRAY:
             return False
         is_plain = all(y.dtype == x.dtype in (torch.float32, torch.float64) for y in (x, *others))
-        return is_plain and self.stand_in(0, x, *others) is not None
+        return is_plain and self.numpy_delegate(0, x, *others) is not None
 
     def _suits_openblas(self, x: Array, columns: float, *others: Array) -> bool:
         is_large = self._is_large_on_host(x, *others)

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ulr_array._api.objective import reduced_objective
 from ulr_array._backends import Array, Backend, backend_of
-from ulr_array._maths.batch import check_count, check_positive
-from ulr_array._maths.dtypes import widest
-from ulr_array._maths.head import Reduced
-from ulr_array._maths.objective import reduced_objective
+from ulr_array._checks import check_count, check_positive
+from ulr_array._core.dtypes import widest
+from ulr_array._core.head import Reduced
 
 RowsPullback: TypeAlias = Callable[[Array, Array], Sequence[Array]]
 _CHUNK_ROWS = 8192

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 
 from ulr_array._backends import Array, backend_of
-from ulr_array._maths.batch import check_choice, check_count
+from ulr_array._checks import check_choice, check_count
 
 Params: TypeAlias = Sequence[Array]
 Pullback: TypeAlias = Callable[[Array], Params]

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ulr_array._api.moments import moments
+from ulr_array._api.objective import shaped_head
 from ulr_array._backends import Array, Backend
-from ulr_array._maths.batch import (
-    Batch,
-    Layout,
+from ulr_array._checks import (
     check_amount,
     check_choice,
     check_count,
@@ -20,13 +20,12 @@ from ulr_array._maths.batch import (
     check_positive,
     check_shape,
 )
-from ulr_array._maths.dtypes import float_dtype
-from ulr_array._maths.head import Head
-from ulr_array._maths.losses import RowLoss, row_loss
-from ulr_array._maths.moments.gather import moments
-from ulr_array._maths.moments.record import Moments
-from ulr_array._maths.objective import shaped_head
-from ulr_array._maths.rows import prepare
+from ulr_array._core.batch import Batch, BatchSpec
+from ulr_array._core.dtypes import float_dtype
+from ulr_array._core.head import Head
+from ulr_array._core.losses import RowLoss, row_loss
+from ulr_array._core.moments import Moments
+from ulr_array._core.rows import prepare
 from ulr_array._training.feature_maps import FeatureMap, Params
 from ulr_array._training.loop import first_params
 from ulr_array._training.model import Model
@@ -93,8 +92,8 @@ def _features(backend: Backend, feature_map: FeatureMap, params: Params, x: Arra
     return backend.cast(z, float_dtype(backend, "features", z))
 
 
-def _numeric_targets(backend: Backend, layout: Layout, batch: Batch, like: Array) -> Array:
-    return backend.cast(prepare(backend, layout, batch, like.dtype).targets, like.dtype)
+def _numeric_targets(backend: Backend, spec: BatchSpec, batch: Batch, like: Array) -> Array:
+    return backend.cast(prepare(backend, spec, batch, like.dtype).targets, like.dtype)
 
 
 def train_sgd(
@@ -168,7 +167,7 @@ def train_sgd(
         z = _features(backend, feature_map, params, x)
         if backend.anywhere(~backend.xp.isfinite(z)):
             raise ValueError("feature_map gave NaN or infinity; rescale inputs")
-        layout, shape = (
+        spec, shape = (
             sampled._replace(width=z.shape[1], dtype=z.dtype),
             (z.shape[1], sampled.outputs),
         )
@@ -179,7 +178,7 @@ def train_sgd(
             at = first_iterate(backend, rule, z, y, batch.weights, step, intercept)
             at = at if resume is None else starting_at(backend, at, resume)
         check_shape("resume's weight", at.weight, shape, "to match the features and targets")
-        size, weighed = _chunk_rows(backend, layout.width, b), False
+        size, weighed = _chunk_rows(backend, spec.width, b), False
         for chunk in _passes(source, passes, size, order_rng if shuffle else None):
             chunk = chunk.cut(0, int(min(left * b, chunk.rows)))
             x, part, batch = checked(backend, chunk, classes, rule.loss)
@@ -195,9 +194,7 @@ def train_sgd(
         if not weighed:
             raise ValueError("sample_weight is all zero; a head needs a row of positive weight")
         bias = at.mean_level - at.origin @ at.mean_weight
-    return SGDRun(
-        Model(feature_map, params, shaped_head(backend, layout, at.mean_weight, bias)), at
-    )
+    return SGDRun(Model(feature_map, params, shaped_head(backend, spec, at.mean_weight, bias)), at)
 
 
 def _passes(source: Source, passes: int | None, size: int, rng: Any) -> Iterator[Chunk]:

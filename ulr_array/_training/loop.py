@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulr_array._backends import Array, Backend, backend_of
-from ulr_array._maths.batch import check_amount, check_choice, check_count
-from ulr_array._maths.dtypes import float_dtype
-from ulr_array._maths.losses import Loss, row_loss
+from ulr_array._checks import check_amount, check_choice, check_count
+from ulr_array._core.dtypes import float_dtype
+from ulr_array._core.losses import Loss, row_loss
 from ulr_array._training.feature_maps import FeatureMap, Params
 from ulr_array._training.model import Model
 from ulr_array._training.objective import Objective

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ulr_array._backends import Array, backend_of
-from ulr_array._maths.head import Head
+from ulr_array._core.head import Head
 from ulr_array._training.feature_maps import FeatureMap, Params
 
 _CHUNK_ROWS = 4096

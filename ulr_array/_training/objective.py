@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ulr_array._api.fit_head import fit_head
+from ulr_array._api.objective import reduced_objective
+from ulr_array._api.validation import validate_and_flatten
 from ulr_array._backends import Array, backend_of
-from ulr_array._maths.batch import pool
-from ulr_array._maths.fit_head import fit_head
-from ulr_array._maths.head import Head, Reduced
-from ulr_array._maths.losses import Loss, row_loss
-from ulr_array._maths.objective import reduced_objective
-from ulr_array._maths.rows import prepare
-from ulr_array._maths.stateful.refit import refit_head
-from ulr_array._maths.stateful.state import HeadState, init_head
+from ulr_array._core.head import Head, Reduced
+from ulr_array._core.losses import Loss, row_loss
+from ulr_array._core.rows import prepare
+from ulr_array._online.refit import refit_head
+from ulr_array._online.state import HeadState, init_head
 
 
 class Scored(NamedTuple):
@@ -57,10 +57,12 @@ class Objective:
         )
 
     def score(self, z: Array, y: Array, head: Head) -> Scored:
-        backend, layout, batch = pool(z, y, ridge=self.ridge, classes=self.classes, previous=head)
-        xp, m, loss = backend.xp, layout.rows, row_loss(self.loss)
-        rows = prepare(backend, layout, batch, layout.dtype)
-        z, y = rows.features, backend.cast(rows.targets, layout.dtype)
+        backend, spec, batch = validate_and_flatten(
+            z, y, ridge=self.ridge, classes=self.classes, previous=head
+        )
+        xp, m, loss = backend.xp, spec.rows, row_loss(self.loss)
+        rows = prepare(backend, spec, batch, spec.dtype)
+        z, y = rows.features, backend.cast(rows.targets, spec.dtype)
         weight: Array = batch.previous_weight
         predictions = z @ weight + batch.previous_bias
         slopes = loss.expand(backend, predictions, y).gradient / m

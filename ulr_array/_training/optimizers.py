@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ulr_array._backends import Array
-from ulr_array._maths.batch import check_amount, check_positive
+from ulr_array._checks import check_amount, check_positive
 
 
 class Optimizer(Protocol):

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulr_array._backends import Array, backend_of
-from ulr_array._maths.batch import check_count, check_positive
-from ulr_array._maths.dtypes import float_dtype
+from ulr_array._checks import check_count, check_positive
+from ulr_array._core.dtypes import float_dtype
 from ulr_array._training.feature_maps import Params, Pullback, as_rows
 from ulr_array._training.scaling import column_moments
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ulr_array._backends import Array, Backend
-from ulr_array._maths.dtypes import float_dtype
-from ulr_array._maths.head import Head
-from ulr_array._maths.stateful.state import HeadState
-from ulr_array._maths.stateful.update import update_head
+from ulr_array._core.dtypes import float_dtype
+from ulr_array._core.head import Head
+from ulr_array._online.state import HeadState
+from ulr_array._online.update import update_head
 from ulr_array._training.feature_maps import FeatureMap
 from ulr_array._training.model import Model, features_of
 from ulr_array._training.objective import Objective

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ulr_array._backends import Array, backend_of
-from ulr_array._maths.dtypes import widest
+from ulr_array._core.dtypes import widest
 from ulr_array._training.feature_maps import FeatureMap, Params, Pullback
 
 _CHUNK_ENTRIES = 1 << 18

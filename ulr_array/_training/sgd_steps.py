@@ -14,10 +14,10 @@ import math
 from dataclasses import dataclass, replace
 
 from ulr_array._backends import Array, Backend
-from ulr_array._maths.accuracy import chirp
-from ulr_array._maths.batch import check_shape
-from ulr_array._maths.head import Head
-from ulr_array._maths.losses import RowLoss
+from ulr_array._checks import check_shape
+from ulr_array._core.head import Head
+from ulr_array._core.losses import RowLoss
+from ulr_array._core.probes import probe_matrix
 
 _POWER_ITERATIONS = 12
 _BLOWN_UP = 1e3  # times the targets' own mean square
@@ -97,7 +97,7 @@ def starting_at(backend: Backend, at: Iterate, head: Head) -> Iterate:
 
 
 def _top_eigenvalue(backend: Backend, rows: Array) -> float:
-    vector, value = chirp(backend, rows.shape[1], 1, rows.dtype), 0.0
+    vector, value = probe_matrix(backend, rows.shape[1], 1, rows.dtype), 0.0
     for _ in range(_POWER_ITERATIONS):
         size = float(backend.xp.linalg.vector_norm(vector))
         if size == 0:

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ulr_array._api.validation import raise_for_batch, validate_and_flatten
 from ulr_array._backends import Array, Backend, backend_of
-from ulr_array._maths.batch import Batch, Layout, check_shape, pool
-from ulr_array._maths.dtypes import float_dtype, is_float
-from ulr_array._maths.losses import RowLoss
-from ulr_array._maths.newton.design import raise_for_batch
+from ulr_array._checks import check_shape
+from ulr_array._core.batch import Batch, BatchSpec
+from ulr_array._core.dtypes import float_dtype, is_float
+from ulr_array._core.losses import RowLoss
 from ulr_array._training.shuffling import shuffled
 
 _SAMPLE_ROWS = 1024
@@ -130,7 +131,7 @@ class Source:
 
 def checked(
     backend: Backend, chunk: Chunk, classes: int | None, loss: RowLoss, name: str = "inputs"
-) -> tuple[Array, Layout, Batch]:
+) -> tuple[Array, BatchSpec, Batch]:
     """Raise for bad values. Returns the inputs, zero in rows of no weight, and pooled targets."""
     xp, (x, y, weights) = backend.xp, chunk
     if weights is not None:
@@ -139,7 +140,9 @@ def checked(
     if is_float(backend, x) and backend.anywhere(~xp.isfinite(x)):
         raise ValueError(f"{name} holds NaN or infinity; remove or fill in those rows")
     blank = xp.zeros((chunk.rows, 1), dtype=xp.float32, device=backend.device)
-    _, layout, batch = pool(blank, y, ridge=0.0, classes=classes, sample_weight=weights)
-    loss.check_layout(layout)
-    raise_for_batch(backend, layout, batch, loss, may_be_empty=True)
-    return x, layout, batch
+    _, spec, batch = validate_and_flatten(
+        blank, y, ridge=0.0, classes=classes, sample_weight=weights
+    )
+    loss.check_spec(spec)
+    raise_for_batch(backend, spec, batch, loss, may_be_empty=True)
+    return x, spec, batch

@@ -12,11 +12,12 @@ E_S[J_iᵀ(Δ e_i^S + W(e_i^S − e_i))], where ‖Δ‖ ≤ ‖D‖/λ, E_S‖e
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ulr_array._api.objective import reduced_objective
+from ulr_array._api.validation import raise_for_values, validate_and_flatten
 from ulr_array._backends import Array, Backend, backend_of
-from ulr_array._maths.batch import check_count, check_positive, pool
-from ulr_array._maths.dtypes import widest
-from ulr_array._maths.objective import reduced_objective
-from ulr_array._maths.rows import prepare, raise_for_values
+from ulr_array._checks import check_count, check_positive
+from ulr_array._core.dtypes import widest
+from ulr_array._core.rows import prepare
 
 
 class Sample(NamedTuple):
@@ -35,22 +36,22 @@ class Sample(NamedTuple):
     ) -> "Sample":
         check_count("classes", classes, 1)
         ridge = check_positive("ridge", ridge)
-        _, layout, rows = pool(features, labels, ridge=ridge, classes=classes)
+        _, spec, rows = validate_and_flatten(features, labels, ridge=ridge, classes=classes)
         backend = backend_of({"features": features, "jacobians": jacobians})
         if features.ndim != 2 or jacobians.ndim != 3 or jacobians.shape[:2] != features.shape:
             raise ValueError(
                 f"features has shape {tuple(features.shape)} and jacobians "
                 f"{tuple(jacobians.shape)}; they need (n, d) and (n, d, p)"
             )
-        raise_for_values(backend, layout, rows)
+        raise_for_values(backend, spec, rows)
         if backend.anywhere(~backend.xp.isfinite(jacobians)):
             raise ValueError("jacobians holds NaN or infinity")
         listed = backend_of({"batch": batch}).to_numpy(batch) if hasattr(batch, "shape") else batch
         chosen = [check_count("each index in batch", index, 0) for index in listed]
-        if not chosen or max(chosen) >= layout.rows or len(set(chosen)) < len(chosen):
-            raise ValueError(f"batch must list distinct rows from 0 to {layout.rows - 1}")
+        if not chosen or max(chosen) >= spec.rows or len(set(chosen)) < len(chosen):
+            raise ValueError(f"batch must list distinct rows from 0 to {spec.rows - 1}")
         dtype = widest(backend)
-        z, y, *_ = prepare(backend, layout, rows.map(backend.detach), dtype)
+        z, y, *_ = prepare(backend, spec, rows.map(backend.detach), dtype)
         jacobians = backend.cast(backend.detach(jacobians), dtype)
         return Sample(backend, z, y, jacobians, backend.asarray(chosen), ridge)
 

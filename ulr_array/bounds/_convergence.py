@@ -11,7 +11,7 @@ Descent.  For τ ≤ 1/L, a step along ĝ changes f by at most −τ⟨g, ĝ⟩ 
 
 from collections.abc import Iterable
 
-from ulr_array._maths.batch import check_amount, check_count, check_positive
+from ulr_array._checks import check_amount, check_count, check_positive
 from ulr_array.bounds._assumptions import (
     Assumptions,
     check_step,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ulr_array._maths.batch import check_count, check_positive
+from ulr_array._checks import check_count, check_positive
 
 
 class ExcessRisk(NamedTuple):

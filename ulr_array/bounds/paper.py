@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ulr_array._backends import Array
-from ulr_array._maths.batch import check_amount, check_count, check_positive
+from ulr_array._checks import check_amount, check_count, check_positive
 from ulr_array.bounds import _convergence
 from ulr_array.bounds._assumptions import (
     Assumptions,

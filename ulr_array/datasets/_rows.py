@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulr_array._training.archive import Arrays, read_archive
+from ulr_array._io.archive import Arrays, read_archive
 from ulr_array.datasets._cifar import looks_like_cifar10, read_cifar10
 from ulr_array.datasets._idx import read_mnist
 

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.utils.validation import check_array, validate_data
 
 from ulr_array._backends import Array, Backend, backend_of
-from ulr_array._maths.dtypes import float_dtype, widest
+from ulr_array._core.dtypes import float_dtype, widest
 
 _FEW_ROWS = 1000
 

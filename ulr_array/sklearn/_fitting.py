@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 
 import ulr_array as ulr
 from ulr_array._backends import Array, Backend, backend_of
-from ulr_array._maths.batch import check_amount, check_count, check_flag, check_positive
+from ulr_array._checks import check_amount, check_count, check_flag, check_positive
 from ulr_array._progress import progress_bar
 from ulr_array._training.loop import first_params
 from ulr_array._training.scaling import Standardised, standardiser

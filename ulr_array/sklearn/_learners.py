@@ -12,11 +12,11 @@ from typing import Any, Protocol
 import numpy as np
 
 import ulr_array as ulr
+from ulr_array._api.select_ridge import score_moments
+from ulr_array._api.validation import validate_and_flatten
 from ulr_array._backends import Array, Backend
-from ulr_array._maths.batch import pool
-from ulr_array._maths.select_ridge import score_moments
-from ulr_array._maths.stateful.scoring import stored_loss
-from ulr_array._maths.stateful.update import Pooled
+from ulr_array._online.scoring import stored_loss
+from ulr_array._online.update import Validated
 from ulr_array._training.objective import Objective
 from ulr_array._training.run import Run
 from ulr_array._training.sgd_steps import Iterate
@@ -59,8 +59,12 @@ class Job:
     def mean_loss(self, data: Chunk) -> float:
         assert self.head is not None
         z = ulr.Model(self.feature_map, self.params, self.head).transform(data.inputs)
-        pooled = pool(z, data.targets, ridge=0.0, classes=self.classes, sample_weight=data.weights)
-        return float(stored_loss(Pooled(*pooled), self.loss, self.head.weight, self.head.bias))
+        validated = validate_and_flatten(
+            z, data.targets, ridge=0.0, classes=self.classes, sample_weight=data.weights
+        )
+        return float(
+            stored_loss(Validated(*validated), self.loss, self.head.weight, self.head.bias)
+        )
 
 
 class Learner(Protocol):

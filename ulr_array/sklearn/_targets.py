@@ -11,8 +11,8 @@ from sklearn.utils.validation import check_array, column_or_1d
 
 import ulr_array as ulr
 from ulr_array._backends import Array, Backend, backend_of
-from ulr_array._maths.batch import check_choice
-from ulr_array._maths.losses import row_loss
+from ulr_array._checks import check_choice
+from ulr_array._core.losses import row_loss
 from ulr_array._training.scaling import standardiser
 from ulr_array.sklearn._arrays import is_foreign, on_host
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ulr_array._backends import Array, Backend, backend_of
-from ulr_array._maths.losses import Loss, row_loss
+from ulr_array._core.losses import Loss, row_loss
 from ulr_array._training.feature_maps import FeatureMap
 
 _DIRECTIONS = 3

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from ulr_array._maths.batch import check_choice, check_count, check_positive
-from ulr_array._maths.head import Head
+from ulr_array._checks import check_choice, check_count, check_positive
+from ulr_array._core.head import Head
 from ulr_array.testing._cases import LIMITS, Problem
 
 __all__ = ["problems", "ridges", "shapes"]

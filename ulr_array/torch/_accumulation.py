@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from ulr_array._api.distributed import raise_on_all_workers
 from ulr_array._backends import Array, Backend
-from ulr_array._maths.stateful.accumulation import Accumulation
-from ulr_array._maths.stateful.state import HeadState
-from ulr_array._maths.together import together
+from ulr_array._online.accumulation import Accumulation
+from ulr_array._online.state import HeadState
 from ulr_array.torch._state_module import StateModule
 
 
@@ -37,16 +37,16 @@ def two_passes(
     """The whole batch's loss and the next state. The head's calls go to the accumulation."""
     count, replays, total = backend.workers.count if backend.workers else 1, [], 0.0
     head._take_part = accumulation.gather
-    with together(backend), torch.no_grad():
+    with raise_on_all_workers(backend), torch.no_grad():
         for part in parts:
             replays.append(_remember_randomness(backend.device))
             loss_of(part)
         accumulation.require_parts()
     after = accumulation.solve(backend)
-    head._take_part = lambda pooled: accumulation.part_value(pooled, count)
+    head._take_part = lambda validated: accumulation.part_value(validated, count)
     for part, replay in zip(parts, replays, strict=True):
         replay()
         loss = loss_of(part)
         backward(loss)
         total = total + loss.detach()
-    return backend.across(total) / count, after
+    return backend.all_reduce_sum(total) / count, after

@@ -6,7 +6,7 @@ import torch
 
 from ulr_array._backends import Array
 from ulr_array._backends.torch import is_transformed
-from ulr_array._maths.stateful.state import HeadState
+from ulr_array._online.state import HeadState
 
 FORMAT_VERSION = 1
 # `weight` and `bias` are left for the module's properties, which are shaped like a Linear's.

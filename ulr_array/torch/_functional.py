@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
+from ulr_array._api.differentiable import solve_or_nan
+from ulr_array._api.distributed import raise_on_all_workers
 from ulr_array._backends import Array, Workers, backend_of
 from ulr_array._backends.torch import is_transformed
 from ulr_array._backends.torch_workers import workers_of
-from ulr_array._maths.differentiable import solve_or_nan
-from ulr_array._maths.head import Head, Reduced
-from ulr_array._maths.together import together
+from ulr_array._core.head import Head, Reduced
 from ulr_array.torch._masks import row_weights
 
 
@@ -77,7 +77,7 @@ def _weigh_rows(
         raise TypeError(f"features must be a torch tensor; got {type(features).__name__}")
     workers, backend = None if group is None else workers_of(group), backend_of({"z": features})
     checked = options.get("check", True) and backend.is_readable(features)
-    with together(backend.among(workers if checked else None)):
+    with raise_on_all_workers(backend.among(workers if checked else None)):
         weights = row_weights(features, targets, options.get("sample_weight"), mask, ignore_index)
     options["sample_weight"] = weights
     return workers

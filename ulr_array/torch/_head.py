@@ -7,22 +7,22 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from ulr_array._accuracy.fallback import warn
+from ulr_array._api.distributed import raise_on_all_workers
 from ulr_array._backends import Array, Backend, backend_of
 from ulr_array._backends.torch_workers import workers_of
-from ulr_array._maths.attempts import warn
-from ulr_array._maths.batch import check_flag
-from ulr_array._maths.head import Head
-from ulr_array._maths.losses import Loss
-from ulr_array._maths.stateful.accumulation import Accumulation
-from ulr_array._maths.stateful.refit import refit_head
-from ulr_array._maths.stateful.scoring import stored_loss
-from ulr_array._maths.stateful.state import (
+from ulr_array._checks import check_flag
+from ulr_array._core.head import Head
+from ulr_array._core.losses import Loss
+from ulr_array._online.accumulation import Accumulation
+from ulr_array._online.refit import refit_head
+from ulr_array._online.scoring import stored_loss
+from ulr_array._online.state import (
     HeadState,
     init_head,
     with_head,
 )
-from ulr_array._maths.stateful.update import Pooled, advance, attach, pool_for, solve_again
-from ulr_array._maths.together import together
+from ulr_array._online.update import Validated, advance, attach, solve_again, validate_for_head
 from ulr_array.torch._accumulation import two_passes
 from ulr_array.torch._masks import Unignored, row_weights
 from ulr_array.torch._recomputation import is_recomputing
@@ -130,20 +130,20 @@ class ReducedHead(StateModule):
             return self._predict(features, sample_weight, mask)
         if not self.training:
             state = self._as_state(self._state_buffers())
-            pooled = self._pool(state, features, targets, sample_weight, mask)
-            return stored_loss(pooled, self.settings.loss, *self._stored())
+            validated = self._validate(state, features, targets, sample_weight, mask)
+            return stored_loss(validated, self.settings.loss, *self._stored())
         state = self.state
         if self._take_part is not None:
-            return self._take_part(self._pool(state, features, targets, sample_weight, mask))
-        pooled = self._pool(state, features, targets, sample_weight, mask, shared=True)
+            return self._take_part(self._validate(state, features, targets, sample_weight, mask))
+        validated = self._validate(state, features, targets, sample_weight, mask, shared=True)
         if is_recomputing():
             before = self._calls.recall(features, targets)
-            return attach(pooled, before, advance(pooled, before, self.check)[0])[0, 0]
-        result, after = advance(pooled, state, self.check)
+            return attach(validated, before, advance(validated, before, self.check)[0])[0, 0]
+        result, after = advance(validated, state, self.check)
         self._store(after)
         self._calls.record(features, targets, state)
         self._last_step = state, features.detach()
-        return attach(pooled, state, result)[0, 0]
+        return attach(validated, state, result)[0, 0]
 
     def solve_again(
         self,
@@ -166,8 +166,10 @@ class ReducedHead(StateModule):
                 f"features has shape {tuple(features.shape)}, but the last batch had "
                 f"{tuple(old.shape)}; pass that batch again"
             )
-        pooled = self._pool(before, features, targets, sample_weight, mask, shared=True, around=old)
-        self._store(solve_again(pooled, before, self.state, self.check))
+        validated = self._validate(
+            before, features, targets, sample_weight, mask, shared=True, around=old
+        )
+        self._store(solve_again(validated, before, self.state, self.check))
 
     def accumulate(
         self,
@@ -210,7 +212,7 @@ class ReducedHead(StateModule):
             ridge: The default is the head's own, if it was given one, and otherwise chosen.
         """
         backend = self._backend()
-        with together(backend):
+        with raise_on_all_workers(backend):
             stream = Unignored(batches, self.ignore_index)
         with torch.no_grad():
             self._adopt(refit_head(backend, self.state, stream, ridge))
@@ -243,7 +245,7 @@ class ReducedHead(StateModule):
         workers = workers_of(self.process_group) if self.sync else None
         return backend_of({"the head": self.head_weight}).among(workers)
 
-    def _pool(
+    def _validate(
         self,
         state: HeadState,
         features: Array,
@@ -252,12 +254,12 @@ class ReducedHead(StateModule):
         mask: Array | None,
         shared: bool = False,
         around: Array | None = None,
-    ) -> Pooled:
+    ) -> Validated:
         workers = workers_of(self.process_group) if shared and self.sync else None
         backend = backend_of({"the head": state.weight})
-        with together(backend.among(workers if self.check else None)):
+        with raise_on_all_workers(backend.among(workers if self.check else None)):
             weights = row_weights(features, targets, weights, mask, self.ignore_index)
-        return pool_for(
+        return validate_for_head(
             state,
             features,
             targets,

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from ulr_array._api.fit_head import is_pair
+from ulr_array._api.stream import check_batches
 from ulr_array._backends import Array, backend_of
-from ulr_array._maths.batch import check_shape
-from ulr_array._maths.fit_head import is_pair
-from ulr_array._maths.stream import check_batches
+from ulr_array._checks import check_shape
 
 
 def row_weights(
@@ -29,7 +29,7 @@ def row_weights(
     if ignore_index is not None and is_integer and targets.shape == rows:
         kept = targets.long() != ignore_index
         # Weights cost time, so leave them out where looking is free.
-        free = backend.is_readable(kept) and backend.stand_in(0, kept) is not None
+        free = backend.is_readable(kept) and backend.numpy_delegate(0, kept) is not None
         if not (free and backend.to_numpy(kept).all()):
             mask = kept if mask is None else mask & kept
     if weights is None or mask is None:

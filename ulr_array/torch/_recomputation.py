@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from ulr_array._backends import Array
-from ulr_array._maths.stateful.state import HeadState
+from ulr_array._online.state import HeadState
 
 _MOST_PENDING = 64
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from ulr_array._backends import Array
-from ulr_array._maths.stateful.state import HeadState, init_head
-from ulr_array._maths.stateful.update import Pooled
+from ulr_array._online.state import HeadState, init_head
+from ulr_array._online.update import Validated
 from ulr_array.torch._buffers import (
     FORMAT_VERSION,
     NAMES,
@@ -23,7 +23,7 @@ from ulr_array.torch._recomputation import Calls
 
 class StateModule(nn.Module):  # type: ignore[misc]
     _last_step: tuple[HeadState, Array] | None  # the state before it, and its features
-    _take_part: Callable[[Pooled], Array] | None  # stands in for the step, while accumulating
+    _take_part: Callable[[Validated], Array] | None  # stands in for the step, while accumulating
 
     def __init__(self, state: HeadState, like: Array) -> None:
         super().__init__()

@@ -1,0 +1,60 @@
+"""Pickles name the modules of their classes. These were written by release 9ec69b9."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import ulr_array as ulr
+from tests.support.libraries import assert_close
+from ulr_array.torch import ReducedHead
+
+HERE = Path(__file__).parent
+
+
+def unpickled(name):
+    return pickle.loads((HERE / name).read_bytes())
+
+
+@pytest.mark.parametrize("index", range(6))
+def test_a_whole_head_predicts_as_it_did_and_goes_on_training(index):
+    saved = torch.load(HERE / "heads-v1.pt", weights_only=False)[index]
+    fresh = torch.nn.Sequential(ReducedHead(4, 3, loss=saved["loss"], **saved["options"]))
+    fresh.to(saved["z"].dtype).load_state_dict(saved["state_dict"])
+    for model in (saved["model"], fresh):
+        torch.testing.assert_close(model(saved["z"]), saved["predictions"])
+        z = saved["z"].clone().requires_grad_()
+        model[0](z, saved["y"]).backward()
+        assert z.grad.isfinite().all()
+        assert z.grad.any()
+        assert (model[0].state.steps, model[0].state.skipped) == (41, 0)
+
+
+def test_results():
+    saved = unpickled("records-v1.pickle")
+    x, y = saved["x"], saved["y"]
+    for head in (saved["head"], saved["reduced"].head):
+        assert type(head) is ulr.Head
+        assert_close(head.weight, [1.01432434, 1.68229652, 2.60520321], 1e-8)
+    assert_close(saved["moments"].covariance, np.cov(x.T, bias=True), 1e-12)
+    assert saved["selection"].ridge in saved["selection"].ridges
+    assert_close(saved["state"].head.predict(x), saved["state_predictions"], 1e-12)
+    assert ulr.update_head(saved["state"], x, y)[0].reliable
+    assert_close(saved["training"].model.predict(x), saved["training_predictions"], 1e-6)
+    assert type(saved["run"]) is ulr.SGDRun
+
+
+def test_public_classes_and_functions():
+    for thing in unpickled("records-v1.pickle")["others"]:
+        thing = thing if hasattr(thing, "__name__") else type(thing)
+        assert thing is getattr(ulr, thing.__name__)
+
+
+def test_estimators():
+    for estimator, x, _, predictions in unpickled("estimators-v1.pickle"):
+        if predictions.dtype.kind == "f":
+            assert_close(estimator.predict(x), predictions, 1e-6)
+        else:
+            np.testing.assert_array_equal(estimator.predict(x), predictions)

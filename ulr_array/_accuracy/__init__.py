@@ -1,0 +1,1 @@
+"""Error estimates, and the fallback to a more careful solve when one is too large."""

@@ -1,0 +1,96 @@
+"""Trying routes in turn until one is reliable, and saying so when none is."""
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ulr_array._backends import Array, Backend, DType
+from ulr_array._checks import check_choice
+from ulr_array._core.batch import BatchSpec
+
+
+class UnreliableWarning(RuntimeWarning):
+    """A result could not be shown to meet the error bound."""
+
+
+def warn(message: str) -> None:
+    """Give an `UnreliableWarning` that points at the first caller outside this library."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("ulr_array."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UnreliableWarning, stacklevel=level)
+
+
+class SolveResult(NamedTuple):
+    """Every field is a matrix after the task axes; single numbers are (1, 1)."""
+
+    value: Array
+    data_loss: Array
+    grad: Array
+    weight: Array
+    bias: Array
+    reliable: Array
+
+
+def arithmetic_dtypes(backend: Backend, spec: BatchSpec, precision: str) -> list[DType]:
+    """The dtypes in which a solve may run, narrowest first."""
+    check_choice("precision", precision, ("auto", "float32", "float64"))
+    xp = backend.xp
+    if not backend.has_float64:
+        if precision == "float64":
+            raise ValueError(
+                f"precision='float64' is not available here: {backend.float64_remedy}, "
+                "or use precision='auto'"
+            )
+        return [xp.float32]
+    shared = backend.workers is not None and precision == "auto"
+    if not backend.has_true_float32 or precision == "float64" or shared:
+        return [xp.float64]
+    if precision == "float32":
+        return [xp.float32]
+    return [xp.float32, xp.float64] if spec.dtype == xp.float32 else [xp.float64]
+
+
+def remedy(backend: Backend, dtypes: list[DType], *remedies: str) -> str:
+    """What to try about an unreliable solve, in words."""
+    if not backend.has_float64:
+        remedies = (backend.float64_remedy, *remedies)
+    elif dtypes[-1] == backend.xp.float32:
+        remedies = ("use precision='auto'", *remedies)
+    return ", or ".join([*remedies, "bring features and targets nearer to unit scale"])
+
+
+def first_reliable(
+    backend: Backend,
+    attempt: Callable[[Any], SolveResult],
+    configs: Sequence[Any],
+    diagnose: Callable[[], None],
+    remedy: str,
+) -> SolveResult:
+    """Give each task the first result that is reliable, or else the last. Reads on the host.
+
+    `diagnose` raises if the values themselves are to blame for a failure.
+    """
+    xp = backend.xp
+    best: SolveResult | None = None
+    for config in configs:
+        latest = attempt(config)
+        if not backend.anywhere(~latest.reliable):
+            return latest
+        if best is None:
+            diagnose()
+        elif backend.anywhere(best.reliable & ~latest.reliable):
+            kept = best.reliable & ~latest.reliable
+            pairs = zip(best, latest, strict=True)
+            latest = SolveResult(*(xp.where(kept, backend.cast(x, y.dtype), y) for x, y in pairs))
+        best = latest
+    assert best is not None
+    if backend.anywhere(~best.reliable):
+        failed = int(xp.count_nonzero(~best.reliable))
+        which = f" for {failed} of the tasks" if configs[0].spec.tasks else ""
+        warn(
+            f"the solve could not be shown to meet its error bound{which}, so `reliable` is "
+            f"false: {remedy}"
+        )
+    return best

@@ -1,0 +1,1 @@
+"""Validation, and the public functions that it guards."""

@@ -1,0 +1,183 @@
+"""`fit_head`: the best head for all the data, from arrays, moments or a stream of batches."""
+
+import math
+from typing import Any
+
+from ulr_array._accuracy.fallback import arithmetic_dtypes, remedy, warn
+from ulr_array._accuracy.moments import solve_checked, solve_moments
+from ulr_array._accuracy.newton import prefers_dense
+from ulr_array._api.moments import gather_stream, raise_for_moments
+from ulr_array._api.newton_data import Data
+from ulr_array._api.objective import reduced_objective, shaped_head
+from ulr_array._api.stream import Stream
+from ulr_array._backends import Array, Backend, backend_of
+from ulr_array._checks import check_amount, check_choice, check_count, check_flag, check_strength
+from ulr_array._core.head import Head
+from ulr_array._core.losses import Loss, row_loss
+from ulr_array._core.moments import Moments, spec_of
+from ulr_array._core.newton.design import is_feature, split_head
+from ulr_array._core.newton.fit import converge
+from ulr_array._core.newton.hessian import LARGEST_DENSE
+
+# float32 that has not converged by now is being held back by its rounding.
+_NARROW_STEPS = 25
+
+
+def fit_head(
+    features: Any,
+    targets: Array | None = None,
+    *,
+    ridge: Array | float,
+    loss: str | Loss = "squared",
+    classes: int | None = None,
+    sample_weight: Array | None = None,
+    intercept: bool = True,
+    previous: Head | None = None,
+    precision: str = "auto",
+    tolerance: float | None = None,
+    max_steps: int = 100,
+) -> Head:
+    """Minimise the mean loss plus ridge·‖W‖²/2 over the head, to convergence.
+
+    Args:
+        features: An array (..., d). Or, with no `targets`: `Moments`, for the squared loss; or a
+            re-iterable of batches, each `(features, targets)` or `(features, targets,
+            sample_weight)`. Only one batch is held at a time, and every pass must give the same
+            rows, in any order.
+        targets, ridge, loss, classes, sample_weight, intercept, precision: As in
+            `reduced_objective`.
+        previous: A head to start from. It changes the time taken, and not the answer.
+        tolerance: How far above its minimum the objective may be, relatively. The default is
+            1e-9 for float32 features and 1e-15 for float64.
+        max_steps: The limit on Newton steps. Reaching it gives an `UnreliableWarning`.
+    """
+    row_loss(loss)
+    check_choice("precision", precision, ("auto", "float32", "float64"))
+    max_steps = check_count("max_steps", max_steps, 1)
+    tolerance = None if tolerance is None else check_amount("tolerance", tolerance)
+    if isinstance(features, Moments):
+        if targets is not None or sample_weight is not None:
+            raise ValueError("Moments hold their targets and sample_weight; leave those out")
+        if loss != "squared":
+            raise ValueError(f"Moments serve only loss='squared'; for {loss!r}, pass the batches")
+        return fit_moments(features, ridge, intercept, precision)
+    options: dict[str, Any] = {"classes": classes, "intercept": intercept, "previous": previous}
+    if targets is None and isinstance(features, tuple) and is_pair(features):
+        features, targets = features
+    if targets is None and sample_weight is not None:
+        raise ValueError("sample_weight goes inside each batch, as its third element")
+    if targets is not None and isinstance(loss, str) and loss == "squared":
+        options |= {"sample_weight": sample_weight, "precision": precision}
+        return reduced_objective(features, targets, ridge, **options).head
+    batches = features if targets is None else [(features, targets, sample_weight)]
+    stream = Stream(batches, ridge=ridge, **options)
+    if next(iter(stream), None) is None:
+        stream.require_weight(0.0)
+    ridge = check_strength("ridge", ridge)
+    ridge = ridge if isinstance(ridge, float) else float(stream.backend.detach(ridge))
+    return fit_stream(
+        stream.backend,
+        stream,
+        check_amount("ridge", ridge),
+        loss,
+        precision=precision,
+        tolerance=tolerance,
+        max_steps=max_steps,
+        in_memory=targets is not None,
+    )
+
+
+def is_pair(items: tuple[Any, ...]) -> bool:
+    return len(items) == 2 and all(hasattr(x, "shape") for x in items)
+
+
+def fit_stream(
+    backend: Backend,
+    stream: Stream,
+    ridge: float,
+    loss: str | Loss,
+    *,
+    precision: str = "auto",
+    tolerance: float | None = None,
+    max_steps: int = 100,
+    in_memory: bool = False,
+    stats: Moments | None = None,
+) -> Head:
+    """The head for every worker's stream, whose layout is known. `stats` saves a pass over it."""
+    spec, rows_loss = stream.spec, row_loss(loss)
+    rows_loss.check_spec(spec)
+    dtypes = arithmetic_dtypes(backend, spec, precision)
+    # Each iteration on a stream is a pass over it, which a dense Hessian saves.
+    dense = prefers_dense(backend, spec) if in_memory else spec.unknowns <= LARGEST_DENSE // 2
+    if loss == "squared":
+        solved = solve_checked(backend, spec, stats or gather_stream(backend, stream), ridge)
+        if not backend.anywhere(~solved.reliable):
+            return shaped_head(backend, spec, solved.weight, solved.bias)
+        # Newton steps refine against the rows, and their n × n preconditioner is exact.
+        dense, dtypes = False, dtypes[-1:]
+    if tolerance is None:
+        tolerance = 1e-9 if spec.dtype == backend.xp.float32 else 1e-15
+
+    with backend.full_precision():
+        data = Data(backend, stream, rows_loss)
+        head = data.start(dtypes[0])
+        for dtype in dtypes:
+            kept = list(data.designs(dtype)) if in_memory else None
+            head, converged = converge(
+                backend,
+                lambda: kept or data.designs(dtype),  # noqa: B023  (called before the loop moves on)
+                rows_loss,
+                ridge * is_feature(backend, spec, dtype),
+                backend.cast(head, dtype),
+                tolerance=tolerance,
+                max_steps=max_steps if dtype == dtypes[-1] else min(max_steps, _NARROW_STEPS),
+                dense=dense,
+                in_memory=in_memory,
+            )
+            if converged:
+                break
+        weight, bias = split_head(backend, spec, head)
+        bias = bias - backend.cast(data.origin, weight.dtype) @ weight
+    message = None
+    if loss == "squared" and ridge == 0:
+        message = (
+            "fit_head found a best fit, but could not show that it is the one of least norm: "
+            "use a positive ridge, or pass the rows as arrays"
+        )
+    if not converged:
+        advice = remedy(
+            backend,
+            dtypes,
+            "raise ridge, without which separable classes have no best head",
+            "raise max_steps",
+        )
+        message = f"fit_head did not converge in {max_steps} steps: {advice}"
+    if message:
+        warn(message)
+    return shaped_head(backend, spec, weight, bias)
+
+
+def fit_moments(
+    stats: Moments, ridge: Array | float, intercept: bool, precision: str = "auto"
+) -> Head:
+    """Under a tracer, a head that is not reliable is NaN."""
+    check_flag("intercept", intercept)
+    ridge = check_strength("ridge", ridge)
+    arrays = {"moments": stats.covariance} | ({} if isinstance(ridge, float) else {"ridge": ridge})
+    backend = backend_of(arrays)
+    xp, spec = backend.xp, spec_of(backend, stats, intercept)
+    arithmetic_dtypes(backend, spec, precision)  # raises if it is not to be had
+    if not backend.is_readable(*arrays.values()):
+        decide_rank = isinstance(ridge, float) and ridge == 0 and not backend.on_accelerator
+        *head, reliable = backend.run(solve_moments, (spec, decide_rank), stats, ridge)
+        weight, bias = (xp.where(reliable, x, xp.full_like(x, math.nan)) for x in head)
+        return shaped_head(backend, spec, weight, bias)
+    raise_for_moments(backend, "the moments", stats)
+    if not isinstance(ridge, float):
+        check_amount("ridge", float(backend.detach(ridge)))
+    weight, bias, reliable = solve_checked(backend, spec, stats, ridge)
+    if backend.anywhere(~reliable):
+        advice = remedy(backend, [stats.covariance.dtype], "raise ridge", "fit the rows themselves")
+        message = f"the head of these moments could not be shown to meet its error bound: {advice}"
+        warn(message)
+    return shaped_head(backend, spec, weight, bias)

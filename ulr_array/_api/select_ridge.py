@@ -1,0 +1,182 @@
+"""`select_ridge`: check the arguments, score a grid, and fit the best."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from ulr_array._accuracy.fallback import warn
+from ulr_array._accuracy.moments import solve_checked
+from ulr_array._api.fit_head import fit_head, fit_moments
+from ulr_array._api.moments import moments, raise_for_moments
+from ulr_array._api.objective import shaped_head
+from ulr_array._api.validation import raise_for_values, validate_and_flatten
+from ulr_array._backends import Array, Backend, Record, backend_of
+from ulr_array._checks import check_amount, check_flag
+from ulr_array._core import ridge_path
+from ulr_array._core.dtypes import limits, widest
+from ulr_array._core.head import Head
+from ulr_array._core.moments import Moments, about_origin, mapped, spec_of
+
+_GRID_SIZE = 41
+_RESOLUTION = 16  # eigenvalues are known to about this many roundings of the largest
+
+
+@dataclass(frozen=True, eq=False)
+class Selection(Record):
+    """What `select_ridge` returns.
+
+    Attributes:
+        ridge: The one with the least score.
+        head: Its head, fitted to all the rows but the hold-out's.
+        ridges: The grid, as an array.
+        scores: For each, the estimated mean of ‖error‖²/2 on new rows.
+    """
+
+    ridge: float
+    head: Head
+    ridges: Array
+    scores: Array
+
+
+class Scores(NamedTuple):
+    best: float
+    ridges: Array
+    scores: Array
+
+    def selection(self, fit: Callable[[float], Head]) -> Selection:
+        return Selection(self.best, fit(self.best), self.ridges, self.scores)
+
+
+def select_ridge(
+    features: Array | Moments,
+    targets: Array | None = None,
+    *,
+    ridges: Iterable[float] | None = None,
+    holdout: Moments | None = None,
+    classes: int | None = None,
+    sample_weight: Array | None = None,
+    intercept: bool = True,
+) -> Selection:
+    """Choose the squared loss's ridge from a grid, at about the cost of a few fits.
+
+    Arrays are scored by exact leave-one-out, and `Moments` by generalised cross-validation. With a
+    `holdout`, either is scored on that.
+
+    Args:
+        features: An array (..., d); or, with no `targets`, `Moments`.
+        targets, classes, sample_weight, intercept: As in `reduced_objective`.
+        ridges: The grid. The default has 41 values, evenly spaced in their logarithm, up to ten
+            times the largest eigenvalue of the features' covariance.
+        holdout: The `Moments` of other rows.
+
+    A ridge so small that rounding would decide its score gets NaN, and an `UnreliableWarning`.
+    """
+    check_flag("intercept", intercept)
+    grid = None if ridges is None else _checked_grid(ridges)
+    if isinstance(features, Moments):
+        if any(x is not None for x in (targets, classes, sample_weight)):
+            raise ValueError("Moments hold their targets, classes and weights; leave those out")
+        scores = score_moments(features, holdout, grid, intercept)
+        return scores.selection(partial(fit_moments, features, intercept=intercept))
+    options: dict[str, Any] = {"classes": classes, "sample_weight": sample_weight}
+    backend, spec, batch = validate_and_flatten(
+        features, targets, ridge=0.0, intercept=intercept, **options
+    )
+    _require_readable(backend, *batch.arrays())
+    batch = batch.map(backend.detach)
+    stats = None
+    if holdout is not None or spec.rows - intercept > spec.width:
+        stats = mapped(moments(features, targets, **options), backend.detach)
+
+    def fit(ridge: float) -> Head:
+        if stats is not None:
+            weight, bias, reliable = solve_checked(backend, spec, stats, ridge)
+            if not backend.anywhere(~reliable) and not backend.is_tracked(features, targets):
+                return shaped_head(backend, spec, weight, bias)
+        return fit_head(features, targets, ridge=ridge, intercept=intercept, **options)
+
+    if holdout is not None:
+        assert stats is not None
+        return score_moments(stats, holdout, grid, intercept).selection(fit)
+    live = spec.rows if batch.weights is None else int(backend.xp.count_nonzero(batch.weights))
+    if stats is None:
+        raise_for_values(backend, spec, batch)
+    if live < 2:
+        raise ValueError("features has one row of positive weight; leaving one out needs two")
+    with backend.full_precision():
+        if stats is None:
+            dual = ridge_path.dual_spectrum(backend, spec, batch, widest(backend))
+            score = partial(ridge_path.dual_leave_one_out, backend, dual)
+            return _choose(backend, dual.values, grid, score).selection(fit)
+        path = ridge_path.primal_spectrum(backend, stats if intercept else about_origin(stats))
+        score = partial(ridge_path.leave_one_out, backend, path, spec=spec, batch=batch)
+        return _choose(backend, path.values, grid, score).selection(fit)
+
+
+def _checked_grid(ridges: Any) -> list[float]:
+    if not isinstance(ridges, Iterable) or getattr(ridges, "ndim", 1) != 1:
+        raise TypeError(f"ridges must be a sequence of numbers; got {ridges!r}")
+    grid = [check_amount("ridges", float(x) if hasattr(x, "shape") else x) for x in ridges]
+    if not grid:
+        raise ValueError("ridges is empty; give at least one, or None for the default grid")
+    return grid
+
+
+def _require_readable(backend: Backend, *arrays: Array) -> None:
+    if not backend.is_readable(*arrays):
+        raise ValueError("select_ridge reads its scores on the host, so it cannot be traced")
+
+
+def score_moments(
+    stats: Moments,
+    holdout: Moments | None,
+    grid: list[float] | None,
+    intercept: bool,
+) -> Scores:
+    backend = backend_of({"moments": stats.covariance})
+    _require_readable(backend, stats.covariance)
+    raise_for_moments(backend, "the moments", stats)
+    if holdout is not None:
+        if not isinstance(holdout, Moments):
+            raise TypeError(f"holdout must be moments(...); got {type(holdout).__name__}")
+        backend_of({"moments": stats.covariance, "holdout": holdout.covariance})
+        found, needed = (spec_of(backend, x, intercept)[2:4] for x in (holdout, stats))
+        if found != needed:
+            raise ValueError(f"holdout has (features, outputs) = {found}; it needs {needed}")
+        raise_for_moments(backend, "the holdout's moments", holdout)
+    fixed = mapped(stats, backend.detach)
+    with backend.full_precision():
+        path = ridge_path.primal_spectrum(backend, fixed if intercept else about_origin(fixed))
+        score = partial(ridge_path.generalised, backend, path, intercept=intercept)
+        if holdout is not None:
+            score = partial(
+                ridge_path.held_out, backend, path, held=mapped(holdout, backend.detach)
+            )
+        return _choose(backend, path.values, grid, score)
+
+
+def _choose(
+    backend: Backend,
+    spectrum: Array,
+    grid: list[float] | None,
+    score: Callable[[Array], Array],
+) -> Scores:
+    xp, largest = backend.xp, float(spectrum[-1]) or 1.0
+    resolution = _RESOLUTION * limits(backend, spectrum.dtype).eps * largest
+    if grid is None:
+        span = max(100 * resolution, 1e-9 * largest) / (10 * largest)
+        grid = [10 * largest * span ** (1 - i / (_GRID_SIZE - 1)) for i in range(_GRID_SIZE)]
+    ridges = backend.asarray(grid, spectrum.dtype)
+    resolved = ridges + spectrum[0] > resolution
+    scores = xp.where(resolved, score(ridges), xp.full_like(ridges, math.nan))
+    remedy = f"use ridges above {resolution:.1e}, or bring the features to one scale"
+    if not backend.anywhere(xp.isfinite(scores)):
+        raise ValueError(f"no ridge could be scored: give more rows, or {remedy}")
+    if backend.anywhere(~resolved):
+        count = int(xp.count_nonzero(~resolved))
+        message = f"{count} of the ridges are lost in rounding, so their scores are NaN: {remedy}"
+        warn(message)
+    best = grid[int(xp.argmin(xp.where(xp.isnan(scores), xp.full_like(scores, math.inf), scores)))]
+    return Scores(best, ridges, scores)

@@ -1,0 +1,104 @@
+"""Data that comes as batches, and can be read again and again."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ulr_array._api.validation import validate_and_flatten
+from ulr_array._backends import Array, Backend
+from ulr_array._core.batch import Batch, BatchSpec
+from ulr_array._core.dtypes import widest
+
+
+class Part(NamedTuple):
+    backend: Backend
+    spec: BatchSpec
+    batch: Batch
+
+    def weight_sum(self) -> float:
+        if self.batch.weights is None:
+            return float(self.spec.rows)
+        backend = self.backend
+        return float(backend.xp.sum(backend.cast(self.batch.weights, widest(backend))))
+
+
+def check_batches(batches: Any) -> None:
+    if hasattr(batches, "shape"):
+        raise TypeError("targets is missing; pass features and targets, or batches of both")
+    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+        raise TypeError(f"batches must be a re-iterable; got {type(batches).__name__}")
+    if isinstance(batches, Iterator):
+        raise TypeError(
+            f"batches is a {type(batches).__name__}, which can be read only once; pass a "
+            "list, a DataLoader, or any object whose __iter__ starts again"
+        )
+
+
+class Stream:
+    """Checks each batch as `reduced_objective` would, and that every pass has the same rows.
+
+    Attributes:
+        backend, layout: Of the first batch, once one has been read.
+        previous: The weight and bias of that option, as matrices.
+    """
+
+    backend: Backend
+    spec: BatchSpec
+    previous: tuple[Array, Array] | None = None
+
+    def __init__(self, batches: Any, **options: Any) -> None:
+        check_batches(batches)
+        self._batches, self._options = batches, options
+        self._rows: int | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        return hasattr(self, "spec")
+
+    def admit(self, features: Array, targets: Array, sample_weight: Array | None = None) -> Part:
+        backend, spec, batch = validate_and_flatten(
+            features, targets, sample_weight=sample_weight, may_be_empty=True, **self._options
+        )
+        if not backend.is_readable(*batch.arrays()):
+            raise ValueError(
+                "fit_head reads values to decide when to stop, so it cannot be traced; use "
+                "reduced_objective for single steps"
+            )
+        batch = batch.map(backend.detach)
+        if not self.has_begun:
+            self.backend, self.spec = backend, spec
+            if batch.previous_weight is not None:
+                self.previous = batch.previous_weight, batch.previous_bias
+        first = self.spec
+        if backend != self.backend or spec._replace(rows=0) != first._replace(rows=0):
+            raise ValueError(
+                f"every batch must match the first, which has {first.width} {first.dtype} features "
+                f"and {first.outputs} outputs on {self.backend.name}; got {spec.width} "
+                f"{spec.dtype} features and {spec.outputs} outputs on {backend.name}"
+            )
+        return Part(backend, spec, batch)
+
+    def require_weight(self, total: Array) -> float:
+        """The total weight of every worker's pass, which must be positive."""
+        if not float(total) > 0:
+            cause = "sample_weight is all zero" if self._rows else "features has no rows"
+            raise ValueError(f"{cause}; a head needs a row of positive weight")
+        return float(total)
+
+    def __iter__(self) -> Iterator[Part]:
+        rows = 0
+        for item in self._batches:
+            if not isinstance(item, tuple | list) or len(item) not in (2, 3):
+                raise TypeError(
+                    "each batch must be (features, targets) or (features, targets, "
+                    f"sample_weight); got {type(item).__name__}"
+                )
+            if 0 not in tuple(getattr(item[0], "shape", ()))[:-1]:
+                part = self.admit(*item)
+                rows += part.spec.rows
+                yield part
+        if self._rows not in (None, rows):
+            raise ValueError(
+                f"batches gave {self._rows} rows on one pass and {rows} on the next; it must give "
+                "the same rows every time"
+            )
+        self._rows = rows

@@ -1,0 +1,52 @@
+"""Checks of single arguments, shared by every layer."""
+
+import math
+import numbers
+from typing import Any
+
+from ulr_array._backends import Array
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False; got {value!r}")
+
+
+def check_count(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer; got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}; got {value}")
+    return int(value)
+
+
+def check_amount(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number; got {value!r}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0; got {value}")
+    return float(value)
+
+
+def check_positive(name: str, value: Any) -> float:
+    if check_amount(name, value) == 0:
+        raise ValueError(f"{name} must be positive; got 0")
+    return float(value)
+
+
+def check_strength(name: str, value: Any) -> Array | float:
+    if isinstance(value, numbers.Real) or not hasattr(value, "shape"):
+        return check_amount(name, value)
+    if tuple(value.shape) != ():
+        raise ValueError(f"{name} must be a number or a 0-d array; got shape {tuple(value.shape)}")
+    return value
+
+
+def check_shape(name: str, x: Array, needed: tuple[int, ...], why: str) -> None:
+    if tuple(x.shape) != needed:
+        raise ValueError(f"{name} has shape {tuple(x.shape)}; it needs {needed}, {why}")

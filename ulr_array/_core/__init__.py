@@ -1,0 +1,1 @@
+"""The mathematics, written once against the Array API. Begin with `ridge`."""

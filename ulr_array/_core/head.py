@@ -1,0 +1,76 @@
+"""The affine head, and the result of solving for one."""
+
+import math
+from dataclasses import dataclass, field
+
+from ulr_array._backends import STATIC, Array, Record, backend_of
+from ulr_array._core.dtypes import float_dtype, wider
+
+
+@dataclass(frozen=True, eq=False)
+class Head(Record):
+    """An affine map from features to predictions: `features @ weight + bias`.
+
+    Attributes:
+        weight: (d, k), or (d,) for one number a row. Task axes, if any, come first.
+        bias: (k,), or () for one number a row, after the same task axes.
+        has_output_axis: Whether there is a k axis. It is read from the shapes unless given, and
+            is needed only for d tasks of d features and one number a row.
+    """
+
+    weight: Array
+    bias: Array
+    has_output_axis: bool | None = field(default=None, kw_only=True, repr=False, metadata=STATIC)
+
+    def __post_init__(self) -> None:
+        if self.has_output_axis is None:
+            weight, bias = (tuple(getattr(x, "shape", ())) for x in (self.weight, self.bias))
+            found = len(weight) != 1 and bias == weight[:-2] + weight[-1:]
+            object.__setattr__(self, "has_output_axis", found)
+        super().__post_init__()
+
+    def predict(self, features: Array) -> Array:
+        """Map features (..., d) to (..., k), or to (...) if the head has no k axis."""
+        backend = backend_of({"features": features, "weight": self.weight, "bias": self.bias})
+        xp = backend.xp
+        weight = self.weight if self.has_output_axis else self.weight[..., None]
+        *tasks, d, k = weight.shape
+        outputs = (k,) if self.has_output_axis else ()
+        if tuple(self.bias.shape) != (*tasks, *outputs):
+            raise ValueError(
+                f"bias has shape {tuple(self.bias.shape)}; a weight of shape "
+                f"{tuple(self.weight.shape)} needs {(*tasks, *outputs)}"
+            )
+        shape = tuple(features.shape)
+        if shape[-1:] != (d,) or list(shape[:-1][: len(tasks)]) != tasks:
+            needed = ", ".join([*map(str, tasks), "...", str(d)])
+            raise ValueError(f"features has shape {shape}; this head needs ({needed})")
+        dtype = wider(
+            backend,
+            float_dtype(backend, "features", features),
+            float_dtype(backend, "weight", weight),
+        )
+        rows = xp.reshape(features, (*tasks, math.prod(shape[len(tasks) : -1]), d))
+        bias = xp.reshape(backend.cast(self.bias, dtype), (*tasks, 1, k))
+        with backend.full_precision():
+            predictions = backend.cast(rows, dtype) @ backend.cast(weight, dtype) + bias
+        return xp.reshape(predictions, (*shape[:-1], *outputs))
+
+
+@dataclass(frozen=True, eq=False)
+class Reduced(Record):
+    """What `reduced_objective` returns.
+
+    Attributes:
+        value: The objective at the best head, one per task.
+        data_loss: The true mean loss at that head, with no penalty.
+        grad: d value / d features, with the features' shape, dtype and device.
+        head: The best head.
+        reliable: One boolean per task: whether `grad` and `head.weight` meet the error bound.
+    """
+
+    value: Array
+    data_loss: Array
+    grad: Array
+    head: Head
+    reliable: Array

@@ -1,0 +1,205 @@
+"""Losses of one row's predictions, with the two derivatives that a Newton step needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+
+from ulr_array._backends import Array, Backend
+from ulr_array._core.batch import BatchSpec
+from ulr_array._core.probes import probe_matrix
+
+
+@runtime_checkable
+class Loss(Protocol):
+    """A smooth convex loss of each row's predictions.
+
+    Every argument is a floating-point array of the caller's library, shaped (..., rows, k). There
+    is a k axis even if the targets came without one, and labels arrive one-hot.
+    """
+
+    def value(self, predictions: Array, targets: Array, /) -> Array:
+        """The loss of each row, (..., rows)."""
+
+    def gradient(self, predictions: Array, targets: Array, /) -> Array:
+        """Its gradient in that row's predictions, (..., rows, k)."""
+
+    def hessian_product(self, predictions: Array, targets: Array, directions: Array, /) -> Array:
+        """Each row's Hessian times that row of `directions`, (..., rows, k)."""
+
+
+class Expansion(NamedTuple):
+    gradient: Array  # (m, k)
+    product: Callable[[Array], Array]  # by each row's Hessian
+    curvature: Array  # (m, 1), the typical eigenvalue of each row's Hessian
+    repair: Callable[[Array], Array] = lambda x: x  # repairs a product's cancellation
+
+    def precise_product(self, directions: Array) -> Array:
+        return self.repair(self.product(directions))
+
+
+@dataclass(frozen=True)
+class RowLoss:
+    """The form in which the solvers use a loss. This one is the squared loss, ‖x − y‖²/2."""
+
+    ignores_shifts: ClassVar[bool] = False  # adding one number to all of a row's predictions
+    accepted_targets: ClassVar[str] = ""
+    steepest: ClassVar[float] = (
+        1.0  # the largest eigenvalue that a built-in loss's Hessian can have
+    )
+
+    def runner(self, backend: Backend) -> Callable[..., Any]:
+        """How to run a function of this loss."""
+        return backend.run
+
+    def check_spec(self, spec: BatchSpec) -> None:
+        """Raise if the loss makes no sense for these shapes."""
+
+    def refuses(self, backend: Backend, targets: Array) -> Array | None:
+        """(m, 1): the rows whose targets are not `accepted_targets`. None if any will do."""
+        return None
+
+    def value(self, backend: Backend, x: Array, y: Array) -> Array:
+        return backend.row_sums((x - y) ** 2) / 2
+
+    def predicted(self, backend: Backend, x: Array) -> Array:
+        """For a built-in loss, the targets at which its slope would vanish."""
+        return x
+
+    def expand(self, backend: Backend, x: Array, y: Array) -> Expansion:
+        return Expansion(x - y, lambda v: v, backend.xp.ones_like(x[..., :1]))
+
+    def safe_curvature(self, backend: Backend, expansion: Expansion) -> Array:
+        """(m, 1): the curvature, raised where it vanishes on a row that is confidently wrong."""
+        return expansion.curvature
+
+
+class Multinomial(RowLoss):
+    """−Σ_c y_c log p_c for p = softmax(x). With t = Σ y_c, which is 1 up to rounding, its
+    gradient is tp − y and its Hessian t(diag p − ppᵀ)."""
+
+    ignores_shifts = True
+    steepest = 0.5
+    accepted_targets = "probabilities that sum to 1, or integer labels with classes="
+
+    def check_spec(self, spec: BatchSpec) -> None:
+        if spec.outputs < 2:
+            raise ValueError(
+                "targets has one output, but loss='logistic' needs at least 2 classes: pass "
+                "integer labels with classes=, or use loss='binary'"
+            )
+
+    def refuses(self, backend: Backend, targets: Array) -> Array | None:
+        negative = backend.xp.any(targets < 0, axis=-1, keepdims=True)
+        return negative | (abs(backend.row_sums(targets) - 1) > 0.01)  # bfloat16 rounds this far
+
+    def _shifted(self, backend: Backend, x: Array) -> Array:
+        return x - backend.xp.max(x, axis=-1, keepdims=True)
+
+    def value(self, backend: Backend, x: Array, y: Array) -> Array:
+        xp, x = backend.xp, self._shifted(backend, x)
+        return backend.row_sums((xp.log(backend.row_sums(xp.exp(x))) - x) * y)
+
+    def predicted(self, backend: Backend, x: Array) -> Array:
+        odds = backend.xp.exp(self._shifted(backend, x))
+        return odds / backend.row_sums(odds)
+
+    def expand(self, backend: Backend, x: Array, y: Array) -> Expansion:
+        p = self.predicted(backend, x)
+        expected = p * backend.row_sums(y)
+        sure = backend.cast(p > 0.75, p.dtype)
+
+        def repair(x: Array) -> Array:
+            # Near p = 1 an entry cancels. It is minus the sum of the others, which do not.
+            others = (1 - sure) * x
+            return others - sure * backend.row_sums(others)
+
+        def product(directions: Array) -> Array:
+            return expected * (directions - backend.row_sums(p * directions))
+
+        curvature = backend.row_sums(expected * (1 - p)) / (x.shape[-1] - 1)
+        return Expansion(repair(expected - y), product, curvature, repair)
+
+    def safe_curvature(self, backend: Backend, expansion: Expansion) -> Array:
+        squares = backend.row_sums(expansion.gradient**2) / (2 * expansion.gradient.shape[-1] - 2)
+        return backend.xp.maximum(expansion.curvature, squares)
+
+
+class Binary(RowLoss):
+    """Σ_c −y_c log σ(x_c) − (1 − y_c) log σ(−x_c): one independent label in each column."""
+
+    accepted_targets = "numbers from 0 to 1"
+    steepest = 0.25
+
+    def predicted(self, backend: Backend, x: Array) -> Array:
+        odds = backend.xp.exp(-abs(x))
+        return backend.xp.where(x > 0, backend.xp.ones_like(odds), odds) / (1 + odds)
+
+    def refuses(self, backend: Backend, targets: Array) -> Array | None:
+        return backend.xp.any((targets < 0) | (targets > 1), axis=-1, keepdims=True)
+
+    def value(self, backend: Backend, x: Array, y: Array) -> Array:
+        xp = backend.xp
+        return backend.row_sums(xp.log1p(xp.exp(-abs(x))) + x * xp.where(x > 0, 1 - y, -y))
+
+    def expand(self, backend: Backend, x: Array, y: Array) -> Expansion:
+        xp = backend.xp
+        odds = xp.exp(-abs(x))
+        unlikely = odds / (1 + odds)  # the smaller probability, with no cancellation
+        hessian = unlikely * (1 - unlikely)
+        gradient = xp.where(x > 0, (1 - y) - unlikely, unlikely - y)
+        return Expansion(gradient, lambda v: hessian * v, backend.row_sums(hessian) / x.shape[-1])
+
+    def safe_curvature(self, backend: Backend, expansion: Expansion) -> Array:
+        squares = backend.row_sums(expansion.gradient**2) / (2 * expansion.gradient.shape[-1])
+        return backend.xp.maximum(expansion.curvature, squares)
+
+
+@dataclass(frozen=True)
+class Custom(RowLoss):
+    """A user's `Loss`."""
+
+    loss: Loss
+
+    def runner(self, backend: Backend) -> Callable[..., Any]:
+        return backend.call  # it may change, so it is never compiled in
+
+    def _call(self, backend: Backend, method: str, shape: Any, *arrays: Array) -> Array:
+        result = getattr(self.loss, method)(*arrays)
+        if getattr(result, "shape", None) != shape:
+            raise ValueError(
+                f"loss.{method} returned shape {getattr(result, 'shape', None)}; for predictions "
+                f"of shape {tuple(arrays[0].shape)} it must return {tuple(shape)}"
+            )
+        return backend.cast(result, arrays[0].dtype)
+
+    def value(self, backend: Backend, x: Array, y: Array) -> Array:
+        return self._call(backend, "value", x.shape[:-1], x, y)[..., None]
+
+    def expand(self, backend: Backend, x: Array, y: Array) -> Expansion:
+        def product(directions: Array) -> Array:
+            return self._call(backend, "hessian_product", x.shape, x, y, directions)
+
+        # vᵀHv/k for random signs v estimates the mean eigenvalue, exactly if H is diagonal.
+        m, k = x.shape[-2:]
+        signs = backend.xp.sign(
+            backend.constant(probe_matrix, m, k, x.dtype)
+        ) + backend.xp.zeros_like(x)
+        curvature = abs(backend.row_sums(signs * product(signs))) / k
+        return Expansion(self._call(backend, "gradient", x.shape, x, y), product, curvature)
+
+
+_BUILT_IN = {"squared": RowLoss(), "logistic": Multinomial(), "binary": Binary()}
+
+
+def row_loss(loss: str | Loss) -> RowLoss:
+    choices = "'squared', 'logistic', 'binary' or a Loss"
+    if isinstance(loss, str):
+        if loss not in _BUILT_IN:
+            raise ValueError(f"loss must be {choices}; got {loss!r}")
+        return _BUILT_IN[loss]
+    if isinstance(loss, type) or not isinstance(loss, Loss):
+        raise TypeError(
+            f"loss must be {choices}, an object with the methods value, gradient and "
+            f"hessian_product; got {loss!r}"
+        )
+    return Custom(loss)

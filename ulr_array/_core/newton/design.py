@@ -1,0 +1,83 @@
+"""A batch as the Newton solvers see it: rows u = (z, 1) under a head V = [W; b]."""
+
+from typing import NamedTuple
+
+from ulr_array._backends import Array, Backend, DType
+from ulr_array._core.batch import Batch, BatchSpec
+from ulr_array._core.losses import RowLoss
+from ulr_array._core.rows import is_held, prepare
+
+
+class Design(NamedTuple):
+    inputs: Array  # U, (m, n), where n is d + 1 with an intercept and otherwise d
+    targets: Array  # (m, k)
+    weights: Array | None  # (m, 1), with mean 1
+    rows: int  # m, over all workers
+
+    def predict(self, head: Array) -> Array:
+        # Stored column by column, in which order work across a few classes is many times faster.
+        return (head.mT @ self.inputs.mT).mT
+
+    def weighted(self, backend: Backend, x: Array) -> Array:
+        """Rows times their weights. A loss may be undefined on rows of zero weight."""
+        if self.weights is None:
+            return x
+        xp = backend.xp
+        return xp.where(self.weights != 0, x, xp.zeros_like(self.weights)) * self.weights
+
+    def mean(self, backend: Backend, x: Array) -> Array:
+        """The weighted mean of the row sums, (1, 1)."""
+        return backend.all_reduce_sum(backend.total(self.weighted(backend, x))) / self.rows
+
+    def correlate(self, backend: Backend, x: Array) -> Array:
+        """The weighted mean of u xᵀ, (n, k)."""
+        return (
+            backend.all_reduce_sum(backend.matmul(self.inputs.mT, self.weighted(backend, x)))
+            / self.rows
+        )
+
+    def energy(self, backend: Backend) -> Array:
+        """The weighted mean square of each input, (n, 1)."""
+        squares = backend.column_dots(self.inputs, self.weighted(backend, self.inputs))
+        return backend.all_reduce_sum(squares).mT / self.rows
+
+
+class Setting(NamedTuple):
+    design: Design
+    ridge: Array  # (n, 1): λ beside each feature, and 0 beside the intercept
+    prox: Array | float
+    previous: Array | None  # V₀, (n, k)
+    valid: Array | bool
+
+
+def build_design(
+    backend: Backend, spec: BatchSpec, batch: Batch, loss: RowLoss, dtype: DType
+) -> Setting:
+    xp = backend.xp
+    rows = prepare(backend, spec, batch, dtype)
+    inputs, targets = backend.cast(rows.features, dtype), backend.cast(rows.targets, dtype)
+    previous = batch.previous_weight
+    previous = None if previous is None else backend.cast(previous, dtype)
+    if spec.intercept:
+        inputs = xp.concat([inputs, xp.ones_like(inputs[..., :1])], axis=-1)
+        if previous is not None:
+            previous = xp.concat([previous, backend.cast(batch.previous_bias, dtype)], axis=-2)
+    design = Design(inputs, targets, rows.weights, spec.rows)
+    valid = is_held(backend, batch.ridge, dtype) & rows.valid
+    refused = None if spec.has_labels else loss.refuses(backend, targets)
+    if refused is not None:
+        valid = (design.mean(backend, backend.cast(refused, dtype)) == 0) & valid
+    ridge = rows.ridge * is_feature(backend, spec, dtype)
+    return Setting(design, ridge, rows.prox, previous, valid)
+
+
+def is_feature(backend: Backend, spec: BatchSpec, dtype: DType) -> Array:
+    """(n, 1): one beside each feature, and zero beside the intercept."""
+    index = backend.xp.arange(spec.width + spec.intercept, device=backend.device)
+    return backend.cast(index < spec.width, dtype)[:, None]
+
+
+def split_head(backend: Backend, spec: BatchSpec, head: Array) -> tuple[Array, Array]:
+    if spec.intercept:
+        return head[..., :-1, :], head[..., -1:, :]
+    return head, backend.xp.zeros_like(head[..., :1, :])

@@ -1,0 +1,79 @@
+"""A batch's rows as floating-point numbers, and what is wrong with their values.
+
+Bad values are found in two ways. `prepare` reads nothing on the host: it gives a verdict as an
+array, and lets NaN and infinity spread to the error estimate, which costs no pass over the data.
+`raise_for_values` runs only after a solve has failed, and names the cause.
+"""
+
+from typing import NamedTuple
+
+from ulr_array._backends import Array, Backend, DType
+from ulr_array._core.batch import Batch, BatchSpec
+from ulr_array._core.dtypes import float_dtype, is_integer, limits, wider
+
+
+class Rows(NamedTuple):
+    features: Array  # (m, d), at least as wide as the arithmetic; zero in rows of zero weight
+    targets: Array  # (m, k), likewise; labels are one-hot
+    weights: Array | None  # (m, 1), with mean 1
+    ridge: Array | float
+    prox: Array | float
+    valid: Array | bool  # (1, 1)
+
+
+def label_indices(backend: Backend, labels: Array) -> Array:
+    # Narrow types would wrap when compared with the number of classes.
+    xp = backend.xp
+    return backend.cast(labels, xp.int64 if xp.iinfo(labels.dtype).bits > 32 else xp.int32)
+
+
+def is_held(backend: Backend, strength: Array | float, dtype: DType) -> Array | bool:
+    """Whether a ridge or pull is zero or else keeps its digits in `dtype`."""
+    least = limits(backend, dtype).tiny
+    if isinstance(strength, float):
+        return strength == 0 or strength >= least
+    return backend.xp.reshape((strength == 0) | (backend.cast(strength, dtype) >= least), (1, 1))
+
+
+def prepare(backend: Backend, spec: BatchSpec, batch: Batch, dtype: DType) -> Rows:
+    """Cast, normalise the weights, blank the rows of zero weight and expand labels."""
+    xp = backend.xp
+
+    def widened(x: Array) -> Array:
+        # Never narrowed here: rounding before centring would lose digits to the offset.
+        return backend.cast(x, wider(backend, dtype, float_dtype(backend, "", x)))
+
+    features, targets, weights = widened(batch.features), batch.targets, batch.weights
+    verdicts = []
+    if weights is not None:
+        weights = widened(weights)
+        live = weights != 0
+        verdicts.append(backend.everywhere(weights >= 0))
+        weights = weights / backend.column_max(weights)
+        weights = weights * (spec.rows / backend.all_reduce_sum(backend.total(weights)))
+        weights = backend.cast(weights, dtype)
+        features = xp.where(live, features, xp.zeros_like(features[..., :1, :1]))
+        targets = xp.where(live, targets, xp.zeros_like(targets[..., :1, :1]))
+    if features.dtype == xp.float32 and is_integer(backend, batch.features):
+        verdicts.append(backend.everywhere(xp.abs(features) < 2.0**24))  # held exactly
+    if spec.has_labels:
+        labels = label_indices(backend, targets)
+        verdicts.append(backend.everywhere((labels >= 0) & (labels < spec.outputs)))
+        classes = xp.arange(spec.outputs, dtype=labels.dtype, device=backend.device)
+        # Built class by class: comparing along the long axis is several times faster.
+        targets = backend.cast(labels.mT == classes[:, None], dtype).mT
+    else:
+        targets = widened(targets)
+
+    if batch.previous_weight is not None:  # which may be large enough to make any pull count
+        verdicts.append(is_held(backend, batch.prox, dtype))
+    strengths = []
+    for strength in (batch.ridge, batch.prox):
+        if not isinstance(strength, float):
+            strength = xp.reshape(backend.cast(strength, dtype), (1, 1))
+            verdicts.append(strength >= 0)
+        strengths.append(strength)
+    valid: Array = True
+    for verdict in verdicts:
+        valid = verdict & valid
+    return Rows(features, targets, weights, strengths[0], strengths[1], valid)

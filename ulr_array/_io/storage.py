@@ -1,0 +1,200 @@
+"""`save` and `load`. The format is described in docs/files.md."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ulr_array._api.moments import no_rows
+from ulr_array._backends import Backend, backend_of, get_backend
+from ulr_array._core.batch import BatchSpec
+from ulr_array._core.dtypes import is_float, widest
+from ulr_array._core.head import Head
+from ulr_array._core.losses import Loss
+from ulr_array._core.moments import Moments
+from ulr_array._io.archive import read_archive, write_archive
+from ulr_array._online.state import HeadState, init_head
+from ulr_array._training.feature_maps import MLP, FeatureMap, LinearMap
+from ulr_array._training.model import Model
+from ulr_array._training.random_features import RandomFeatures
+
+FORMAT, VERSION = "ulr-array", 1
+_KINDS = {"head": Head, "model": Model, "moments": Moments, "state": HeadState}
+_MAPS: dict[str, Any] = {"MLP": MLP, "LinearMap": LinearMap, "RandomFeatures": RandomFeatures}
+_SCALING = ("input_shift", "input_scale")
+
+Entries = dict[str, Any]
+
+
+def save(path: str | os.PathLike[str], thing: Model | Head | Moments | HeadState) -> None:
+    """Write to exactly this path, replacing any file there in one step.
+
+    The code of your own `FeatureMap` or `Loss` is not stored: give it to `load` again.
+    """
+    kind = next((name for name, kind in _KINDS.items() if isinstance(thing, kind)), None)
+    if kind is None:
+        raise TypeError(
+            "save(path, thing) takes a Model or a Head, Moments or a HeadState; "
+            f"got {type(thing).__name__}"
+        )
+    details, arrays = _split_model(thing) if isinstance(thing, Model) else _split_record(thing)
+    if isinstance(thing, HeadState):
+        loss = thing.settings.loss
+        details["settings"] = vars(thing.settings) | {
+            "loss": loss if isinstance(loss, str) else None
+        }
+    manifest = {"format": FORMAT, "version": VERSION, "kind": kind, **details}
+    stored = {name: backend_of({name: x}).to_numpy(x) for name, x in arrays.items()}
+    write_archive(Path(path), {"manifest": np.array(json.dumps(manifest)), **stored})
+
+
+def _split_record(record: Any) -> tuple[Entries, Entries]:
+    """Its static fields, and its arrays."""
+    fields = dataclasses.fields(record)
+    return (
+        {entry.name: getattr(record, entry.name) for entry in fields if entry.metadata},
+        {entry.name: getattr(record, entry.name) for entry in fields if not entry.metadata},
+    )
+
+
+def _split_model(model: Model) -> tuple[Entries, Entries]:
+    details, arrays = _split_record(model.head)
+    feature_map: Any = model.feature_map
+    built_in = type(feature_map) in _MAPS.values()
+    details |= {
+        "map": type(feature_map).__name__,
+        "map_settings": dataclasses.asdict(feature_map) if built_in else None,
+        "params": len(model.params),
+        "scaling": [name for name in _SCALING if getattr(model, name) is not None],
+        "labels": None if model.labels is None else np.asarray(model.labels).tolist(),
+    }
+    arrays |= {f"param_{index}": x for index, x in enumerate(model.params)}
+    return details, arrays | {name: getattr(model, name) for name in details["scaling"]}
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    backend: str | Backend = "numpy",
+    feature_map: FeatureMap | None = None,
+    loss: Loss | None = None,
+) -> Any:
+    """Read what `save` wrote, on any backend.
+
+    Args:
+        path: The file.
+        backend: Where to put its arrays.
+        feature_map: Needed for a model that was trained with your own map.
+        loss: Needed for the state of a head that has your own loss.
+
+    Raises:
+        ValueError: The file is damaged, is not ours, or comes from a newer release.
+    """
+    target = backend if isinstance(backend, Backend) else get_backend(backend)
+    arrays = read_archive(Path(path))
+    try:
+        manifest = json.loads(str(arrays.pop("manifest")))
+        ours = manifest["format"] == FORMAT
+    except (KeyError, TypeError, ValueError, RecursionError):
+        ours = False
+    if not ours:
+        raise ValueError(f"{path} was not written by ulr_array.save: it has no manifest")
+    if manifest.get("version") != VERSION:
+        raise ValueError(
+            f"{path} has format version {manifest.get('version')}, and this release reads "
+            f"version {VERSION}; upgrade ulr-array"
+        )
+    if (kind := manifest.get("kind")) not in tuple(_KINDS):
+        raise ValueError(f"{path} holds a {kind!r}, which this release lacks; upgrade ulr-array")
+    if not target.has_float64 and any(x.dtype == np.float64 for x in arrays.values()):
+        raise ValueError(f"{path} holds float64, which would be rounded: {target.float64_remedy}")
+    try:
+        _require_numbers(arrays, "biufc" if kind in ("head", "model") else "iuf")
+        placed = {name: target.asarray(x) for name, x in arrays.items()}
+        if kind == "moments":
+            return _rebuild_moments(manifest, placed, target)
+        if kind == "state":
+            return _rebuild_state(manifest, placed, target, loss)
+        head = Head(placed["weight"], placed["bias"], has_output_axis=_has_output_axis(manifest))
+        return head if kind == "head" else _rebuild_model(manifest, placed, head, feature_map)
+    except _NeedsCodeError as error:
+        raise ValueError(f"{path}: {error}") from None
+    except (KeyError, TypeError, IndexError, ValueError, OverflowError) as error:
+        raise ValueError(f"{path} is damaged: missing or wrong entry {error}") from error
+
+
+class _NeedsCodeError(Exception):
+    """The file is sound, but the caller has left out their own map or loss."""
+
+
+def _require_numbers(arrays: Entries, kinds: str) -> None:
+    for name, x in arrays.items():
+        if x.dtype.kind not in kinds:
+            raise TypeError(f"{name}, of dtype {x.dtype}")
+
+
+def _has_output_axis(manifest: Any) -> bool:
+    if not isinstance(flag := manifest["has_output_axis"], bool):
+        raise TypeError(f"has_output_axis, which is {flag!r}")
+    return flag
+
+
+def _sizes(arrays: Entries, name: str) -> tuple[int, int]:
+    """d and k, once the file is seen to hold the d × d and d × k numbers that they imply."""
+    shape = tuple(arrays[name].shape)
+    if len(shape) != 2 or 0 in shape or arrays["covariance"].shape != (shape[0], shape[0]):
+        raise TypeError(
+            f"{name} or covariance: shapes {shape}, {tuple(arrays['covariance'].shape)}"
+        )
+    return shape[0], shape[1]
+
+
+def _filled(blank: Any, arrays: Entries, backend: Backend) -> Any:
+    """A record with these arrays, which must have its shapes."""
+    _, blanks = _split_record(blank)
+    for name, x in blanks.items():
+        if arrays[name].shape != x.shape:
+            raise TypeError(f"{name}, of shape {tuple(arrays[name].shape)}")
+        if is_float(backend, arrays[name]) != is_float(backend, x):
+            raise TypeError(f"{name}, of dtype {arrays[name].dtype}")
+    return dataclasses.replace(
+        blank, **{n: backend.cast(arrays[n], x.dtype) for n, x in blanks.items()}
+    )
+
+
+def _feature_dtype(manifest: Any, backend: Backend) -> Any:
+    return {"float32": backend.xp.float32, "float64": backend.xp.float64}[manifest["feature_dtype"]]
+
+
+def _rebuild_moments(manifest: Any, arrays: Entries, backend: Backend) -> Any:
+    (d, k), dtype = _sizes(arrays, "cross_covariance"), _feature_dtype(manifest, backend)
+    spec = BatchSpec((), 1, d, k, False, _has_output_axis(manifest), True, dtype)
+    return _filled(no_rows(backend, spec, widest(backend)), arrays, backend)
+
+
+def _rebuild_state(manifest: Any, arrays: Entries, backend: Backend, loss: Loss | None) -> Any:
+    settings = dict(manifest["settings"])
+    settings["loss"] = settings["loss"] or loss
+    if settings["loss"] is None:
+        raise _NeedsCodeError(
+            "this head has your own loss, whose code is not stored; pass it as loss="
+        )
+    like = backend.xp.zeros((), dtype=_feature_dtype(manifest, backend), device=backend.device)
+    return _filled(init_head(*_sizes(arrays, "weight"), like=like, **settings), arrays, backend)
+
+
+def _rebuild_model(manifest: Any, arrays: Entries, head: Head, feature_map: Any) -> Model:
+    if feature_map is None:
+        if manifest["map_settings"] is None:
+            raise _NeedsCodeError(
+                f"this model was trained with a {manifest['map']}, whose code is not stored; "
+                "pass one as feature_map="
+            )
+        feature_map = _MAPS[manifest["map"]](**manifest["map_settings"])
+    params = tuple(arrays[f"param_{index}"] for index in range(manifest["params"]))
+    scaling = {name: arrays[name] for name in manifest["scaling"]}
+    labels = None if manifest["labels"] is None else tuple(manifest["labels"])
+    return Model(feature_map, params, head, labels=labels, **scaling)

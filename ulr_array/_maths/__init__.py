@@ -1,1 +1,0 @@
-"""The mathematics: pure functions, written once against the Array API."""

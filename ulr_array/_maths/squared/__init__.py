@@ -1,1 +1,0 @@
-"""The reduced objective of the squared loss. `routes` is the way in."""

@@ -1,0 +1,220 @@
+"""`update_head`: check the arguments, take the step, and give a framework its derivatives."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ulr_array._accuracy.fallback import SolveResult, arithmetic_dtypes, remedy, warn
+from ulr_array._accuracy.newton import Options, solve_newton
+from ulr_array._accuracy.squared import solve_squared
+from ulr_array._api.distributed import check_on_all_workers, validate_on_workers
+from ulr_array._api.objective import shape_like
+from ulr_array._api.validation import hand_over, raise_for_batch, validate_and_flatten
+from ulr_array._backends import Array, Backend, Workers, backend_of
+from ulr_array._checks import check_flag
+from ulr_array._core.batch import Batch, BatchSpec
+from ulr_array._core.dtypes import is_float, is_integer
+from ulr_array._core.head import Head, Reduced
+from ulr_array._core.losses import Custom, row_loss
+from ulr_array._core.newton.step import SolverConfig, value_at
+from ulr_array._online.state import TUNING, HeadState, mapped
+from ulr_array._online.step import Plan, conclude, tuned_step
+
+
+class Validated(NamedTuple):
+    backend: Backend
+    spec: BatchSpec
+    batch: Batch
+
+    def plan(self, state: HeadState) -> Plan:
+        dtype = arithmetic_dtypes(self.backend, self.spec, state.settings.precision)[-1]
+        return Plan(self.spec, dtype, row_loss(state.settings.loss))
+
+
+def update_head(
+    state: HeadState,
+    features: Array,
+    targets: Array,
+    *,
+    sample_weight: Array | None = None,
+    expansion: Array | None = None,
+    check: bool = False,
+) -> tuple[Reduced, HeadState]:
+    """Learn from one batch. Returns its loss and gradient, and the next state.
+
+    Args:
+        state: From `init_head` or the last call. It is not modified, and never differentiated.
+        features: (..., d).
+        targets: Floating-point (..., k), or (...) if k is 1; or integer labels (...).
+        sample_weight, expansion: As in `reduced_objective`.
+        check: Read values on the host, and raise for bad ones. Without it nothing is read, and a
+            batch that is not finite or cannot be solved reliably is skipped: `value` is NaN,
+            `grad` is zero, `reliable` is false, and the state changes only in `skipped`.
+
+    `out.head` is the head at which the gradient was taken; predict with `state.head`. A framework
+    can take the first derivative of `out.value`, with the head's own choices held fixed.
+    """
+    validated = validate_for_head(state, features, targets, sample_weight, expansion, check=check)
+    result, new = advance(validated, state, check)
+    backend = validated.backend
+    sources = [x for x in validated.batch.arrays() if is_float(backend, x)]
+    if sources and backend.is_tracked(*sources):
+        refused = (backend.refuse_derivative(x, *sources) for x in result[1:5])
+        result = SolveResult(*[attach(validated, state, result), *refused, result.reliable])
+    return shape_like(backend, validated.spec, features, result), new
+
+
+def read_targets(state: HeadState, features: Array, targets: Array) -> tuple[Array, int | None]:
+    """The targets, and `classes` if they are labels."""
+    backend = backend_of({"features": features, "targets": targets, "the head": state.weight})
+    k = state.weight.shape[1]
+    if is_float(backend, targets):
+        return targets, None
+    if state.settings.loss == "binary" and (k == 1 or targets.ndim == features.ndim):
+        return backend.cast(targets, backend.xp.float32), None
+    if k == 1 and is_integer(backend, targets):
+        raise TypeError(
+            f"targets has dtype {targets.dtype}, which means labels, but the head has one output; "
+            "cast them to floating point if they are numbers"
+        )
+    return targets, k
+
+
+def validate_for_head(
+    state: HeadState,
+    features: Array,
+    targets: Array,
+    sample_weight: Array | None = None,
+    expansion: Array | None = None,
+    *,
+    check: bool = False,
+    workers: Workers | None = None,
+    may_be_empty: bool = False,
+    old_features: Array | None = None,
+) -> Validated:
+    """Raise for anything wrong that needs no value to be read.
+
+    With `old_features`, the loss is expanded around the state's predictions for those.
+    """
+    if not isinstance(state, HeadState):
+        raise TypeError(f"state must come from init_head; got {type(state).__name__}")
+    check_flag("check", check)
+    targets, classes = read_targets(state, features, targets)
+    if old_features is not None:
+        expansion = Head(state.weight, state.bias, has_output_axis=True).predict(old_features)
+        expansion = expansion if classes or targets.ndim == features.ndim else expansion[..., 0]
+    data: dict[str, Any] = {"ridge": 0.0, "classes": classes, "sample_weight": sample_weight}
+    data |= {"intercept": state.settings.intercept, "expansion": expansion}
+    if workers is None:
+        validated = Validated(
+            *validate_and_flatten(features, targets, may_be_empty=may_be_empty, **data)
+        )
+    else:
+        validated = Validated(*validate_on_workers(workers, check, None, features, targets, **data))
+    require_shapes(state, validated.spec)
+    return validated
+
+
+def require_shapes(state: HeadState, spec: BatchSpec) -> None:
+    d, k = state.weight.shape
+    if spec.width != d:
+        raise ValueError(f"features has {spec.width} columns; this head takes {d}")
+    if spec.outputs != k:
+        raise ValueError(
+            f"targets has {spec.outputs} outputs a row; this head takes {k}, or integer labels"
+        )
+
+
+def advance(validated: Validated, state: HeadState, check: bool) -> tuple[SolveResult, HeadState]:
+    """The step itself, with nothing tracked."""
+    caller, spec, batch = validated
+    batch = batch.map(caller.detach)
+    if caller.is_tracked(state.weight, state.bias):
+        state = mapped(state, caller.detach)
+    loss, arrays = row_loss(state.settings.loss), [*batch.arrays(), state.weight]
+    checked, backend = check and caller.is_readable(*arrays), caller
+    m, d, k = batch.features.shape[0], spec.width, spec.outputs
+    # A user's own loss expects the user's own arrays.
+    if not isinstance(loss, Custom) and caller.is_readable(*arrays):
+        backend = caller.numpy_delegate((m + d) * d * (d + 4 * k), *arrays) or caller
+    if backend is not caller:
+        _, spec, batch = hand_over(caller, backend, spec, batch)
+        state = mapped(state, caller.to_numpy)
+    here = Validated(backend, spec, batch)
+    if state.settings.is_untuned:
+        result, new = _untuned_step(here, state, checked)
+    else:
+        result, new = loss.runner(backend)(tuned_step, here.plan(state), state, batch)
+    if checked and not state.settings.is_untuned and backend.anywhere(~result.reliable):
+        check_on_all_workers(backend, batch, lambda lax: raise_for_batch(*here, loss, lax))
+        advice = remedy(backend, [here.plan(state).dtype], "leave ridge and prox unset")
+        warn(f"the step could not be shown to meet its error bound, so it was skipped: {advice}")
+    if backend is not caller:
+        result, new = SolveResult(*map(caller.asarray, result)), mapped(new, caller.asarray)
+    return result, new
+
+
+def solve_again(
+    validated: Validated, before: HeadState, after: HeadState, check: bool
+) -> HeadState:
+    """Take the step from `before` to `after` again, at moved features."""
+    backend, (result, again) = validated.backend, advance(validated, before, check)
+    # The features have been trained on this batch, so it no longer tests the head's choices.
+    again = replace(again, **{name: getattr(after, name) for name in TUNING})
+    skipped = replace(after, skipped=after.skipped + 1)
+    return mapped(again, lambda x, y: backend.xp.where(result.reliable[0, 0], x, y), skipped)
+
+
+def _anchored(batch: Batch, state: HeadState) -> Batch:
+    return batch._replace(previous_weight=state.weight, previous_bias=state.bias[None, :])
+
+
+def _untuned_step(
+    validated: Validated, state: HeadState, checked: bool
+) -> tuple[SolveResult, HeadState]:
+    (backend, spec, batch), settings = validated, state.settings
+    batch = batch._replace(ridge=settings.ridge, prox=settings.prox)
+    if settings.prox or not settings.is_squared:
+        batch = _anchored(batch, state)
+    dtypes = arithmetic_dtypes(backend, spec, settings.precision)
+    if settings.is_squared:
+        result = solve_squared(backend, spec, batch, dtypes, "auto", checked)
+    else:
+        options = Options(row_loss(settings.loss), False, None, None)
+        result = solve_newton(backend, spec, batch, dtypes, "auto", checked, options)
+    result = SolveResult(*map(backend.detach, result))
+    ones = backend.xp.ones_like(state.span)
+    new = replace(
+        state, weight=result.weight, bias=result.bias[0, :], span=ones, ridge=ones * settings.ridge
+    )
+    return backend.call(conclude, None, result, state, new)
+
+
+def attach(validated: Validated, state: HeadState, result: SolveResult) -> Array:
+    """The value, (1, 1), with its first derivatives in the batch's arrays. The second raise.
+
+    Among workers the derivative is scaled up by their number, for the caller to average.
+    """
+    backend, spec, batch = validated
+    xp, value, reliable = backend.xp, backend.cast(result.value, spec.dtype), result.reliable
+    grad = result.grad if backend.workers is None else result.grad * backend.workers.count
+    carrier = xp.zeros_like(value[0, 0])
+    if is_float(backend, batch.features):
+        carrier = backend.with_gradient(carrier, batch.features, grad)
+    others = [x for x in (batch.targets, batch.weights) if x is not None and is_float(backend, x)]
+    if not any(backend.is_tracked(x) for x in others):
+        return value + carrier
+
+    # At a fixed head the framework can differentiate the loss in its targets and weights.
+    def gated(x: Array) -> Array:
+        if x is None or not is_float(backend, x):
+            return x
+        return xp.where(reliable, backend.differentiable_once(x), backend.detach(x))
+
+    fixed = _anchored(batch.map(backend.detach), mapped(state, backend.detach))
+    fixed = fixed._replace(targets=gated(batch.targets), weights=gated(batch.weights))
+    plan, damping = validated.plan(state), None if state.settings.is_untuned else 0.0
+    config = SolverConfig(spec, plan.dtype, plan.loss, damping, False, 0.0, 0, False, False)
+    # The zero ties this to the features, so that a mixed second derivative raises too.
+    tie = backend.cast(xp.where(reliable, carrier * 0, xp.zeros_like(carrier)), result.weight.dtype)
+    side = plan.loss.runner(backend)(value_at, config, fixed, result.weight + tie, result.bias)
+    return value + carrier + backend.cast(side - backend.detach(side), value.dtype)
