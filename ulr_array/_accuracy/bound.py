@@ -1,4 +1,8 @@
-"""The contract's error bound, and the probes that error estimates are made with."""
+"""The contract's error bound, which every solve is held to.
+
+Everything here is a squared norm, or a ratio of two. NaN fails every comparison, so bad values
+need no pass of their own.
+"""
 
 from typing import NamedTuple
 
@@ -6,16 +10,22 @@ from ulr_array._backends import Array, Backend, DType
 from ulr_array._core.batch import BatchSpec
 from ulr_array._core.dtypes import limits
 
-STEP_MARGIN = 2.0**2  # on the squared size of an error that a refinement step measured
 # An answer under this fraction of the problem's scale is about zero,
 _ABOUT_ZERO = 1e-7
 # and then its error may be this many roundings of that scale.
 _ROUNDINGS = 256
 
 
-class Bound(NamedTuple):
-    """Everything here is a squared norm, or a ratio of two. NaN fails every test."""
+class Claim(NamedTuple):
+    """One result's estimated error and its size, each (1, 1)."""
 
+    error: Array
+    size: Array
+    scale: Array  # of the problem, in the result's units; zero if it may not count as about zero
+
+
+class Bound(NamedTuple):
+    backend: Backend
     tolerance: float
     small: float
     rounding: float
@@ -27,6 +37,7 @@ class Bound(NamedTuple):
     def of(backend: Backend, spec: BatchSpec, dtype: DType) -> "Bound":
         arithmetic, result = limits(backend, dtype), limits(backend, spec.dtype)
         return Bound(
+            backend,
             tolerance=result.tolerance**2,
             small=max(_ABOUT_ZERO, 16 * arithmetic.eps) ** 2,
             rounding=(_ROUNDINGS * min(arithmetic.eps, result.eps)) ** 2,
@@ -34,23 +45,58 @@ class Bound(NamedTuple):
             ceiling=min(arithmetic.largest, result.largest * result.largest),
         )
 
-    def met(self, size: Array, error: Array) -> Array:
-        return error + self.floor <= self.tolerance * size
+    def if_about_zero(self, size: Array, scale: Array | None) -> Array:
+        """The scale, or zero if there is none or the size is not small beside it."""
+        xp = self.backend.xp
+        if scale is None:
+            return xp.zeros_like(size)
+        if self.rounding < self.tolerance * self.small:  # then other sizes gain nothing from it
+            return scale
+        is_small = (size <= self.small * scale) & (scale < self.ceiling)
+        return xp.where(is_small, scale, xp.zeros_like(scale))
 
-    def about_zero(self, size: Array, error: Array, scale: Array) -> Array:
-        rounded = error + self.floor <= self.rounding * scale
-        return rounded & (size <= self.small * scale) & (scale < self.ceiling)
+    def holds(self, *claims: Claim, exact_zeros: bool = False) -> Array:
+        """Whether every claim is within the bound, (1, 1).
+
+        With `exact_zeros`, a size of zero is known not to be one that underflowed.
+        """
+        backend, xp = self.backend, self.backend.xp
+        errors, sizes, scales = (xp.concat(parts, axis=-1) for parts in zip(*claims, strict=True))
+        errors = errors + (backend.clip(sizes, high=self.floor) if exact_zeros else self.floor)
+        allowed = backend.add_scaled(sizes, self.rounding / self.tolerance, scales)
+        met = (errors <= self.tolerance * allowed) & (allowed < self.ceiling)
+        return xp.all(met, axis=-1, keepdims=True)
 
 
-def underflow_error(backend: Backend, diagonal: Array, size: Array, terms: int = 1) -> Array:
+def head_scale(
+    backend: Backend, target_size: Array, variance: Array, n: int, ridge: Array | float, norm: Array
+) -> Array:
+    """The head's `norm`, plus that of one that explains the targets by n directions' `variance`."""
+    stiffness = variance + (n * ridge + limits(backend, variance.dtype).tiny)
+    return backend.add_scaled(
+        norm, float(n * n), (target_size / stiffness) * (variance / stiffness)
+    )
+
+
+def bias_size(backend: Backend, mean_z: Array, mean_y: Array, weight: Array) -> Array:
+    """The bias is a difference, so its error is held to the sizes of the two terms."""
+    return backend.squared_norm(backend.xp.concat([mean_z @ weight, mean_y], axis=-1))
+
+
+def bias_rounding(backend: Backend, mean_z: Array, weight: Array) -> Array:
+    """Of E[z]·W, whose own terms may cancel."""
+    eps = limits(backend, weight.dtype).eps
+    return backend.squared_norm((eps * mean_z).mT * weight)
+
+
+def underflow_error(backend: Backend, diagonal: Array, size: Array) -> Array:
     """What underflow may cost a solution of this `size`, given its system's `diagonal`, (n, 1).
 
-    Each of the `terms` products in a sum may lose the least normal number, since JAX and some GPU
-    libraries flush what is smaller to zero. The system's conditioning may multiply that by 1/ε.
+    Each mean of products may lose the least normal number, since JAX and some GPU libraries flush
+    what is smaller to zero. The system's conditioning may multiply that by 1/ε.
     """
     precision = limits(backend, diagonal.dtype)
-    least = backend.xp.min(diagonal, axis=-2, keepdims=True)
-    lost = (terms * precision.tiny / precision.eps) / least
+    lost = (precision.tiny / precision.eps) / backend.xp.min(diagonal, axis=-2, keepdims=True)
     return lost * (lost * (size + 1))
 
 

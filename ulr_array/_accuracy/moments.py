@@ -1,21 +1,30 @@
-"""The ridge head of a set of moments: (Σ + λI) W = C.
-
-The rows are gone, so the error cannot be measured by refinement. It is bounded beforehand, as in
-`squared.solution`: forming and factoring Σ moves each entry by a few roundings of its row's and
-column's sizes, and the factor's gain carries that to the head.
-"""
+"""The ridge head of a covariance alone. The rows are gone, so its error cannot be measured."""
 
 from typing import NamedTuple
 
-from ulr_array._accuracy.bound import Bound, underflow_error
+from ulr_array._accuracy.bound import (
+    Bound,
+    Claim,
+    bias_rounding,
+    bias_size,
+    head_scale,
+    underflow_error,
+)
+from ulr_array._accuracy.error_estimate import (
+    BIAS,
+    FACTOR_ROUNDINGS,
+    WEIGHT,
+    Estimator,
+    has_plainly_full_rank,
+    primal_effects,
+)
 from ulr_array._backends import Array, Backend
 from ulr_array._core.batch import BatchSpec
 from ulr_array._core.dtypes import limits
-from ulr_array._core.factors import by_cholesky, solve_with_probes
-from ulr_array._core.minimum_norm import AMBIGUITY, rank_cutoff
+from ulr_array._core.factor import Factor
 from ulr_array._core.moments import Moments, about_origin
-from ulr_array._core.solution import FACTOR_ROUNDINGS
-from ulr_array._core.spectral import by_spectrum
+from ulr_array._core.rank import factorise_by_eigh
+from ulr_array._core.ridge import solve_bias, solve_weight
 
 
 class Solved(NamedTuple):
@@ -24,41 +33,64 @@ class Solved(NamedTuple):
     reliable: Array  # (1, 1)
 
 
+def leave_out_constants(backend: Backend, covariance: Array, ridge: Array | float) -> Array:
+    """The ridge for each column. A constant one needs some, and gets no weight with any."""
+    variance = backend.detach(backend.diagonal(covariance))
+    return ridge + backend.cast(variance + ridge == 0, covariance.dtype)
+
+
+def head_meets_bound(
+    bound: Bound, stats: Moments, ridge: Array | float, factor: Factor, weight: Array, errors: Array
+) -> Array:
+    """Whether weight and bias do, given their estimated `errors`, (3, 1)."""
+    backend, d = bound.backend, weight.shape[0]
+    z, y, norm = (
+        stats.feature_mean[None, :],
+        stats.target_mean[None, :],
+        backend.squared_norm(weight),
+    )
+    variance, target_size = (
+        backend.total(factor.variance),
+        backend.total(stats.target_variance[None, :]),
+    )
+    on_weight = errors[WEIGHT] + underflow_error(backend, factor.variance + factor.ridge, norm)
+    on_weight = on_weight if factor.tilt is None else on_weight + factor.tilt * norm
+    scale = head_scale(backend, target_size, variance, d, ridge, norm)
+    on_bias = errors[BIAS] + bias_rounding(backend, z, weight)
+    accurate = bound.holds(
+        Claim(on_weight, norm, bound.if_about_zero(norm, scale)),
+        Claim(on_bias, bias_size(backend, z, y, weight), target_size),
+    )
+    nothing_to_fit = (norm == 0) & ((variance == 0) | (target_size == 0))
+    return (accurate | nothing_to_fit) & (stats.total_weight > 0)
+
+
 def solve_moments(
     backend: Backend, plan: tuple[BatchSpec, bool], stats: Moments, ridge: Array | float
 ) -> Solved:
-    """The plan is the layout, and whether to decide the rank, which needs `ridge` to be 0."""
+    """The plan is the shapes, and whether to decide the rank, which needs `ridge` to be 0."""
     xp, (spec, decide_rank) = backend.xp, plan
     stats = stats if spec.intercept else about_origin(stats)
-    dtype, total = stats.covariance.dtype, backend.total
-    precision, bound = limits(backend, dtype), Bound.of(backend, spec, dtype)
-    energy, tilt = backend.detach(backend.diagonal(stats.covariance)), 0.0
+    Sigma, C, dtype = stats.covariance, stats.cross_covariance, stats.covariance.dtype
     if not isinstance(ridge, float):
         ridge = xp.reshape(backend.cast(ridge, dtype), (1, 1))
     if decide_rank:
-        factor, tilt = by_spectrum(backend, spec, stats.covariance)
+        factor = factorise_by_eigh(backend, spec, Sigma)
+        W = factor.solve(C)
     else:
-        # A constant feature is left out of the rank, and its weight is zero whatever is added.
-        diagonal = ridge + backend.cast(energy + ridge == 0, dtype)
-        factor = by_cholesky(backend, stats.covariance + 0, energy, diagonal)
-    weight, gains = solve_with_probes(backend, factor, stats.cross_covariance, energy, ridge)
+        W, factor = solve_weight(backend, Sigma + 0, C, leave_out_constants(backend, Sigma, ridge))
     z, y = stats.feature_mean[None, :], stats.target_mean[None, :]
 
+    estimator = Estimator.of(backend, factor, primal_effects(backend, z))
     # Merging rounds the means, and so the spread between them.
-    terms = total((energy.mT + z * z) @ (weight * weight) + stats.target_variance + y * y)
-    size = backend.squared_norm(weight)
-    error = gains.noise * (FACTOR_ROUNDINGS * precision.eps) ** 2 * terms + tilt * size
-    error = error + underflow_error(backend, factor.diagonal, size)
-    stiffness = total(energy) / spec.width + ridge + precision.tiny
-    target_size = xp.sum(stats.target_variance)
-    scale = (target_size / stiffness) * (total(energy) / stiffness) + size
-    nothing_to_fit = (size == 0) & ((total(energy) == 0) | (target_size == 0))
-    accurate = bound.met(size, error) | bound.about_zero(size, error, scale) | nothing_to_fit
-    reliable = accurate & gains.trusted & (size + terms < bound.ceiling) & (stats.total_weight > 0)
+    terms = backend.total((factor.variance.mT + z * z) @ (W * W) + stats.target_variance + y * y)
+    errors = estimator.gains * ((FACTOR_ROUNDINGS * limits(backend, dtype).eps) ** 2 * terms)
+    accurate = head_meets_bound(Bound.of(backend, spec, dtype), stats, ridge, factor, W, errors)
+    reliable = accurate & estimator.is_trusted()
     if not decide_rank:
-        plainly_full = gains.condition * (4 * AMBIGUITY * rank_cutoff(backend, spec)) ** 2 < 1
+        plainly_full = has_plainly_full_rank(backend, spec, xp.sqrt(estimator.amplification))
         reliable = reliable & ((plainly_full & (ridge == 0)) | (ridge > 0))
-    return Solved(weight, y - z @ weight, reliable)
+    return Solved(W, solve_bias(backend, z, y, W), reliable)
 
 
 def solve_checked(

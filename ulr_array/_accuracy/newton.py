@@ -1,24 +1,27 @@
-"""Which routes to try for a Newton step, and the derivatives of its result."""
+"""A Newton step with its error estimate: which attempts to make, and the result's derivatives."""
 
-from functools import partial
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ulr_array._accuracy.fallback import SolveResult, first_reliable, remedy
-from ulr_array._api.distributed import check_on_all_workers
-from ulr_array._api.validation import raise_for_batch
+from ulr_array._accuracy.newton_error import is_reliable
 from ulr_array._backends import Backend, DType
 from ulr_array._checks import check_amount, check_count, check_flag
 from ulr_array._core.batch import Batch, BatchSpec
 from ulr_array._core.dtypes import is_float
-from ulr_array._core.losses import RowLoss
-from ulr_array._core.newton.hessian import LARGEST_DENSE
-from ulr_array._core.newton.step import SolverConfig, attempt, value_at
+from ulr_array._core.losses import Binary, Custom, RowLoss
+from ulr_array._core.newton.design import build_design, split_head
+from ulr_array._core.newton.hessian import LARGEST_DENSE, blocks_pay
+from ulr_array._core.newton.step import NewtonConfig, newton_step, value_at
 
 NEWTON_SOLVERS = ("auto", "dense", "cg")
 _DAMPING_PER_FEATURE = 16.0
 _WEAK_PULL = 1e-4
 # Iterations: of the dense solver; of a loop that can stop early; of one that cannot.
 _DENSE_LIMIT, _OPEN_LIMIT, _FIXED_LIMIT = 4, 1000, 50
+# With a block for each class, these go as far; except on a system so small that 50 would finish it.
+_BLOCKS_LIMIT = 17
 
 
 class Options(NamedTuple):
@@ -49,6 +52,15 @@ def prefers_dense(backend: Backend, spec: BatchSpec, stops_early: bool = True) -
     return unknowns <= LARGEST_DENSE and (spec.rows + unknowns) * unknowns**2 <= affordable
 
 
+def attempt(backend: Backend, config: NewtonConfig, batch: Batch) -> SolveResult:
+    setting = build_design(backend, config.spec, batch, config.loss, config.dtype)
+    step, outcome = newton_step(backend, config, batch, setting)
+    reliable = is_reliable(config, step, outcome) & (abs(outcome.value) < math.inf)
+    reliable = reliable if setting.valid is True else reliable & setting.valid
+    head = split_head(backend, config.spec, outcome.head)
+    return SolveResult(outcome.value, outcome.data_loss, outcome.grad, *head, reliable)
+
+
 def _plan(
     backend: Backend,
     spec: BatchSpec,
@@ -57,7 +69,7 @@ def _plan(
     solver: str,
     checked: bool,
     options: Options,
-) -> list[SolverConfig]:
+) -> list[NewtonConfig]:
     damping = options.damping
     if options.safeguard and damping is None:
         if backend.workers is not None and not checked:
@@ -71,20 +83,35 @@ def _plan(
     dense = prefers_dense(backend, spec, stops_early) if solver == "auto" else solver == "dense"
     pull = (batch.prox if isinstance(batch.prox, float) else 0.0) + (damping or 0.0)
 
-    def config(dtype: DType, dense: bool, probes: bool) -> SolverConfig:
-        limit = options.max_iterations or (_OPEN_LIMIT if stops_early else _FIXED_LIMIT)
-        tolerance = 1e-5 if dtype == backend.xp.float32 else 1e-9 if spec.dtype != dtype else 1e-14
-        limit = _DENSE_LIMIT if dense else limit
-        return SolverConfig(
-            spec, dtype, options.loss, damping, dense, tolerance, limit, probes, checked
+    def config(dtype: DType, preconditioner: str, probes: bool) -> NewtonConfig:
+        is_widened = dtype != spec.dtype and dtype != backend.xp.float32
+        tolerance = 4e-6 if dtype == backend.xp.float32 else 1e-9 if is_widened else 1e-14
+        limit = _OPEN_LIMIT if stops_early else _FIXED_LIMIT
+        if preconditioner == "blocks" and is_widened and spec.unknowns > 2 * _FIXED_LIMIT:
+            limit = _BLOCKS_LIMIT
+        limit = options.max_iterations or limit
+        if preconditioner == "dense":
+            limit = 2 if is_widened and not stops_early else _DENSE_LIMIT
+            if isinstance(options.loss, Binary):  # whose labels are independent
+                preconditioner = "blocks"
+        return NewtonConfig(
+            spec, dtype, options.loss, damping, preconditioner, tolerance, limit, probes, checked
         )
 
+    first = careful = "dense" if dense else "shared"
+    if not (dense or backend.compiles or isinstance(options.loss, Custom)):
+        if checked:
+            first = "adaptive"
+        elif backend.workers is None and blocks_pay(
+            backend, spec.rows, spec.width + 1, spec.outputs
+        ):
+            first = "blocks"
     if not checked:
-        return [config(dtypes[-1], dense, dense or pull < _WEAK_PULL)]
-    configs = [config(dtype, dense, pull < _WEAK_PULL) for dtype in dtypes]
-    configs.append(config(dtypes[-1], dense, True))
+        return [config(dtypes[-1], first, dense or pull < _WEAK_PULL)]
+    configs = [config(dtype, first, pull < _WEAK_PULL) for dtype in dtypes]
+    configs.append(config(dtypes[-1], careful, True))
     if solver == "auto" and spec.unknowns <= LARGEST_DENSE:
-        configs.append(config(dtypes[-1], True, True))
+        configs.append(config(dtypes[-1], "dense", True))
     return [r for index, r in enumerate(configs) if r not in configs[:index]]
 
 
@@ -94,23 +121,24 @@ def solve_newton(
     batch: Batch,
     dtypes: list[DType],
     solver: str,
-    checked: bool,
+    diagnose: Callable[[], None] | None,
     options: Options,
 ) -> SolveResult:
-    run = options.loss.runner(backend)
+    """`diagnose` raises if the values are to blame for a failure. Without it, nothing is read."""
+    run, checked = options.loss.runner(backend), diagnose is not None
     configs = _plan(backend, spec, batch, dtypes, solver, checked, options)
     tracked = backend.is_tracked(*batch.arrays())
     fixed = batch.map(backend.detach) if tracked else batch
     result: SolveResult
-    if checked:
-        advice = ["raise prox or ridge", "raise max_iterations"][: 1 if configs[-1].dense else 2]
+    if diagnose is not None:
+        advice = ["raise prox or ridge", "raise max_iterations"][
+            : 1 if configs[-1].preconditioner in ("dense", "blocks") else 2
+        ]
         result = first_reliable(
             backend,
             lambda config: run(attempt, config, fixed),
             configs,
-            lambda: check_on_all_workers(
-                backend, fixed, partial(raise_for_batch, backend, spec, fixed, options.loss)
-            ),
+            diagnose,
             remedy(backend, dtypes, *advice),
         )
     else:

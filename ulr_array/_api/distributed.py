@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ulr_array._api.validation import validate_and_flatten, weighted
+from ulr_array._api.validation import raise_for_batch, validate_and_flatten, weighted
 from ulr_array._backends import Array, Backend, Workers, backend_of
 from ulr_array._core.batch import Batch, BatchSpec
+from ulr_array._core.losses import RowLoss
 
 
 @contextmanager
@@ -74,9 +75,15 @@ def validate_on_workers(
     return backend, spec._replace(rows=rows), batch
 
 
-def check_on_all_workers(backend: Backend, batch: Batch, check: Callable[[bool], None]) -> None:
-    """Run `check(may_be_empty)` on each worker's rows, of which some must have weight."""
-    with raise_on_all_workers(backend):
-        check(backend.workers is not None)
-    if backend.workers is not None and not backend.anywhere(batch.weights != 0):
-        raise ValueError("sample_weight is all zero, or there are no rows, on every worker")
+def diagnosis(backend: Backend, spec: BatchSpec, batch: Batch, loss: RowLoss) -> Callable[[], None]:
+    """What to call after a failed solve. It raises if any worker's values are to blame."""
+
+    def diagnose() -> None:
+        with raise_on_all_workers(backend):
+            raise_for_batch(
+                backend, spec, batch.map(backend.detach), loss, backend.workers is not None
+            )
+        if backend.workers is not None and not backend.anywhere(batch.weights != 0):
+            raise ValueError("sample_weight is all zero, or there are no rows, on every worker")
+
+    return diagnose

@@ -1,17 +1,21 @@
 """`fit_head`: the best head for all the data, from arrays, moments or a stream of batches."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from ulr_array._accuracy.fallback import arithmetic_dtypes, remedy, warn
 from ulr_array._accuracy.moments import solve_checked, solve_moments
 from ulr_array._accuracy.newton import prefers_dense
+from ulr_array._accuracy.stream import solve_stream
 from ulr_array._api.moments import gather_stream, raise_for_moments
 from ulr_array._api.newton_data import Data
 from ulr_array._api.objective import reduced_objective, shaped_head
-from ulr_array._api.stream import Stream
+from ulr_array._api.stream import Part, Stream
 from ulr_array._backends import Array, Backend, backend_of
 from ulr_array._checks import check_amount, check_choice, check_count, check_flag, check_strength
+from ulr_array._core.batch import Batch, BatchSpec
+from ulr_array._core.gather import chunks
 from ulr_array._core.head import Head
 from ulr_array._core.losses import Loss, row_loss
 from ulr_array._core.moments import Moments, spec_of
@@ -103,18 +107,14 @@ def fit_stream(
     in_memory: bool = False,
     stats: Moments | None = None,
 ) -> Head:
-    """The head for every worker's stream, whose layout is known. `stats` saves a pass over it."""
+    """The head for every worker's stream, once it has begun. `stats` saves a pass over it."""
     spec, rows_loss = stream.spec, row_loss(loss)
     rows_loss.check_spec(spec)
     dtypes = arithmetic_dtypes(backend, spec, precision)
+    if loss == "squared":
+        return _fit_squared(backend, stream, stats or gather_stream(backend, stream), ridge)
     # Each iteration on a stream is a pass over it, which a dense Hessian saves.
     dense = prefers_dense(backend, spec) if in_memory else spec.unknowns <= LARGEST_DENSE // 2
-    if loss == "squared":
-        solved = solve_checked(backend, spec, stats or gather_stream(backend, stream), ridge)
-        if not backend.anywhere(~solved.reliable):
-            return shaped_head(backend, spec, solved.weight, solved.bias)
-        # Newton steps refine against the rows, and their n × n preconditioner is exact.
-        dense, dtypes = False, dtypes[-1:]
     if tolerance is None:
         tolerance = 1e-9 if spec.dtype == backend.xp.float32 else 1e-15
 
@@ -133,28 +133,43 @@ def fit_stream(
                 max_steps=max_steps if dtype == dtypes[-1] else min(max_steps, _NARROW_STEPS),
                 dense=dense,
                 in_memory=in_memory,
+                patient=dtype == dtypes[-1] and ridge > 0,
             )
             if converged:
                 break
         weight, bias = split_head(backend, spec, head)
         bias = bias - backend.cast(data.origin, weight.dtype) @ weight
-    message = None
-    if loss == "squared" and ridge == 0:
-        message = (
-            "fit_head found a best fit, but could not show that it is the one of least norm: "
-            "use a positive ridge, or pass the rows as arrays"
-        )
     if not converged:
-        advice = remedy(
-            backend,
-            dtypes,
-            "raise ridge, without which separable classes have no best head",
-            "raise max_steps",
-        )
-        message = f"fit_head did not converge in {max_steps} steps: {advice}"
-    if message:
-        warn(message)
-    return shaped_head(backend, spec, weight, bias)
+        advice = remedy(backend, dtypes, "raise ridge", "raise max_steps")
+        if ridge == 0:
+            advice = f"with ridge=0, separable classes have no finite optimum, so {advice}"
+        warn(f"fit_head did not converge in {max_steps} steps: {advice}")
+    with backend.full_precision():
+        return shaped_head(backend, spec, weight, bias)
+
+
+def _fit_squared(backend: Backend, stream: Stream, stats: Moments, ridge: float) -> Head:
+    """From the moments if they meet the bound, and otherwise by more passes over the rows."""
+    spec, total = stream.spec, float(stats.total_weight)
+
+    def parts() -> Iterator[tuple[BatchSpec, Batch, float]]:
+        for whole in stream:
+            for chunk in chunks(*whole, 8 * (spec.width + spec.outputs)):
+                part = Part(whole.backend, spec._replace(rows=chunk.features.shape[0]), chunk)
+                if (weight := part.weight_sum()) > 0:
+                    yield part.spec, chunk, weight / total
+
+    with backend.full_precision():
+        solved = backend.run(solve_moments, (spec, False), stats, ridge)
+        if backend.anywhere(~solved.reliable):
+            solved = solve_stream(backend, spec, parts, stats, ridge)
+        if backend.anywhere(~solved.reliable):
+            advice = (
+                "raise ridge" if ridge else "use a positive ridge, since the rank may be ambiguous"
+            )
+            advice = remedy(backend, [stats.covariance.dtype], advice, "remove outlying rows")
+            warn(f"the head of these batches could not be shown to meet its error bound: {advice}")
+        return shaped_head(backend, spec, solved.weight, solved.bias)
 
 
 def fit_moments(

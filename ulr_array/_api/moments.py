@@ -1,22 +1,13 @@
-"""From rows to their moments."""
-
-import functools
-import math
-from collections.abc import Iterator
-from typing import Any
+"""`moments`, of arrays or of a stream, with their values checked."""
 
 from ulr_array._api.distributed import raise_on_all_workers
 from ulr_array._api.stream import Stream
 from ulr_array._api.validation import raise_for_values, validate_and_flatten
-from ulr_array._backends import Array, Backend, DType
+from ulr_array._backends import Array, Backend
 from ulr_array._checks import check_flag
-from ulr_array._core.batch import Batch, BatchSpec
-from ulr_array._core.dtypes import dtype_name, widest
-from ulr_array._core.moments import Moments, all_reduce_moments, mapped, merged
-from ulr_array._core.ridge import centre
-from ulr_array._core.rows import prepare
-
-_CHUNK_ENTRIES = 1 << 21
+from ulr_array._core.dtypes import widest
+from ulr_array._core.gather import gather, no_rows
+from ulr_array._core.moments import Moments, all_reduce_moments, merged
 
 
 def moments(
@@ -67,83 +58,11 @@ def gather_stream(backend: Backend, stream: Stream) -> Moments:
     return stats
 
 
-def no_rows(backend: Backend, spec: BatchSpec, dtype: DType) -> Moments:
-    d, k = spec.width, spec.outputs
-    shapes = [(), (), (d,), (k,), (d, d), (d, k), (k,)]
-    arrays: list[Any] = [backend.xp.zeros(s, dtype=dtype, device=backend.device) for s in shapes]
-    arrays += [spec.has_output_axis, dtype_name(backend, spec.dtype)]
-    return Moments(*arrays)
-
-
 def is_sound(backend: Backend, stats: Moments) -> bool:
     """Whether the moments are finite. Reads on the host."""
     xp = backend.xp
     sizes = xp.sum(backend.diagonal(stats.covariance)) + xp.sum(stats.target_variance)
     return bool(xp.isfinite(sizes + stats.total_weight))
-
-
-def chunks(backend: Backend, spec: BatchSpec, entries: int) -> Iterator[slice]:
-    """Runs of rows that bound the memory of a pass with this many entries a row."""
-    size = spec.rows if backend.compiles else max(2048, _CHUNK_ENTRIES // entries)
-    return (slice(i, min(i + size, spec.rows)) for i in range(0, spec.rows, size))
-
-
-def gather(backend: Backend, spec: BatchSpec, batch: Batch, dtype: DType) -> Moments:
-    """One worker's moments, reading nothing. Only a chunk of rows is widened at a time."""
-
-    def of_chunk(rows: slice) -> Moments:
-        weights = None if batch.weights is None else batch.weights[rows, :]
-        part = Batch(
-            batch.features[rows, :], batch.targets[rows, :], weights, 0.0, 0.0, *[None] * 3
-        )
-        plan = spec._replace(rows=rows.stop - rows.start), dtype
-        return backend.run(moments_of, plan, part)
-
-    with backend.full_precision():
-        parts = map(of_chunk, chunks(backend, spec, spec.width + spec.outputs))
-        return functools.reduce(functools.partial(merged, backend), parts)
-
-
-def moments_of_all(
-    backend: Backend, spec: BatchSpec, z: Array, y: Array, weights: Array
-) -> Moments:
-    """Every worker's moments, from rows that are already in the dtype of the arithmetic."""
-    own = spec._replace(rows=z.shape[0], has_labels=False)
-    batch = Batch(z, y, weights, 0.0, 0.0, None, None, None)
-    return all_reduce_moments(backend, moments_of(backend.among(None), (own, z.dtype), batch))
-
-
-def moments_of(backend: Backend, plan: tuple[BatchSpec, DType], batch: Batch) -> Moments:
-    xp, (spec, dtype) = backend.xp, plan
-    spec, m = spec._replace(intercept=True), spec.rows
-    rows = prepare(backend, spec, batch, dtype)
-    problem = centre(backend, spec, batch, rows, dtype, hurried=False)
-    a, b = problem.a, problem.b
-    if rows.weights is None:
-        total = xp.full((), m, dtype=dtype, device=backend.device)
-        concentration = 1 / total
-    else:
-        total = xp.sum(backend.cast(batch.weights, dtype))
-        concentration = xp.sum(rows.weights * rows.weights) / m**2
-    variance = backend.column_dots(b, b) / m
-    if rows.valid is not True:
-        variance = xp.where(rows.valid, variance, xp.full_like(variance, math.nan))
-    z, y = (backend.cast(x.pivot, dtype) + x.offset for x in (problem.features, problem.targets))
-    stats = Moments(
-        total,
-        concentration,
-        z[0, :],
-        y[0, :],
-        a.mT @ a / m,
-        backend.matmul(a.mT, b) / m,
-        variance[0, :],
-        spec.has_output_axis,
-        dtype_name(backend, spec.dtype),
-    )
-    if batch.weights is None:
-        return stats
-    empty = xp.all(batch.weights == 0)
-    return mapped(stats, lambda x: xp.where(empty, xp.zeros_like(total), x))
 
 
 def raise_for_moments(backend: Backend, name: str, stats: Moments) -> None:

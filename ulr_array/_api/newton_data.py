@@ -8,7 +8,10 @@ from ulr_array._api.validation import raise_for_batch
 from ulr_array._backends import Array, Backend, DType
 from ulr_array._core.dtypes import wider, widest
 from ulr_array._core.losses import RowLoss
+from ulr_array._core.moments import all_reduce_mean
 from ulr_array._core.newton.design import Design, build_design
+from ulr_array._core.problem import centre_batch
+from ulr_array._core.rows import prepare
 
 
 class Data:
@@ -21,18 +24,20 @@ class Data:
         self._backend, self._stream, self._loss = backend, stream, loss
         xp, spec, alone = backend.xp, stream.spec, backend.among(None)
         dtype, weight = widest(backend), 0.0
-        summed = xp.zeros((1, spec.width), dtype=dtype, device=backend.device)
+        mean = xp.zeros(spec.width, dtype=dtype, device=backend.device)
         with raise_on_all_workers(backend):
             for part in stream:
                 raise_for_batch(*part, loss, may_be_empty=True)
                 if (own := part.weight_sum()) > 0:
-                    plain = part.spec._replace(intercept=False)
-                    design = build_design(alone, plain, part.batch, loss, spec.dtype).design
-                    mean = design.correlate(alone, xp.ones_like(design.inputs[:, :1])).mT
-                    weight, summed = weight + own, summed + own * backend.cast(mean, dtype)
-        total, summed = backend.all_reduce_sums(backend.asarray(weight, dtype), summed)
+                    own_mean = centre_batch(alone, part.spec, part.batch, spec.dtype).means()[0][
+                        0, :
+                    ]
+                    weight += own
+                    mean = mean + (own / weight) * (backend.cast(own_mean, dtype) - mean)
+        mean, _, total = all_reduce_mean(backend, mean, backend.asarray(weight, dtype))
         self._total, self._is_empty = stream.require_weight(total), weight == 0
-        self.origin = backend.cast(summed * (spec.intercept / self._total), spec.dtype)
+        # Exact for a constant column, which then has no slope and keeps a weight of zero.
+        self.origin = backend.cast(mean[None, :], spec.dtype)
 
     def designs(self, dtype: DType) -> Iterator[tuple[Design, float]]:
         backend, spec = self._backend.among(None), self._stream.spec
@@ -46,7 +51,8 @@ class Data:
             return
         for part in self._stream:
             if (own := part.weight_sum()) > 0:
-                moved = backend.cast(part.batch.features, wide) - backend.cast(self.origin, wide)
+                rows = prepare(backend, part.spec, part.batch, wide)
+                moved = rows.features_from(backend.cast(self.origin, wide))
                 batch = part.batch._replace(features=moved)
                 design = build_design(backend, part.spec, batch, self._loss, dtype).design
                 yield design, own / self._total

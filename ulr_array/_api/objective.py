@@ -6,7 +6,7 @@ from typing import Any
 from ulr_array._accuracy.fallback import SolveResult, arithmetic_dtypes
 from ulr_array._accuracy.newton import NEWTON_SOLVERS, Options, solve_newton
 from ulr_array._accuracy.squared import SQUARED_SOLVERS, solve_squared
-from ulr_array._api.distributed import validate_on_workers
+from ulr_array._api.distributed import diagnosis, validate_on_workers
 from ulr_array._api.validation import hand_over, validate_and_flatten
 from ulr_array._backends import Array, Backend, DType, Workers
 from ulr_array._checks import check_choice, check_flag
@@ -154,10 +154,11 @@ def objective_among(
     ):
         backend, spec, batch = hand_over(caller, numpy_delegate, spec, batch)
     dtypes = arithmetic_dtypes(backend, spec, precision)
+    diagnose = diagnosis(backend, spec, batch, options.loss) if checked else None
     if closed_form:
-        result = solve_squared(backend, spec, batch, dtypes, solver, checked)
+        result = solve_squared(backend, spec, batch, dtypes, solver, diagnose)
     else:
-        result = solve_newton(backend, spec, batch, dtypes, solver, checked, options)
+        result = solve_newton(backend, spec, batch, dtypes, solver, diagnose, options)
     return shape_like(caller, results, features, result, None if backend is caller else backend)
 
 

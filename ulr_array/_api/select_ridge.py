@@ -1,26 +1,23 @@
 """`select_ridge`: check the arguments, score a grid, and fit the best."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from ulr_array._accuracy.fallback import warn
-from ulr_array._accuracy.moments import solve_checked
+from ulr_array._accuracy.moments import solve_moments
+from ulr_array._accuracy.ridge_search import choose_ridge
 from ulr_array._api.fit_head import fit_head, fit_moments
 from ulr_array._api.moments import moments, raise_for_moments
 from ulr_array._api.objective import shaped_head
 from ulr_array._api.validation import raise_for_values, validate_and_flatten
 from ulr_array._backends import Array, Backend, Record, backend_of
 from ulr_array._checks import check_amount, check_flag
-from ulr_array._core import ridge_path
-from ulr_array._core.dtypes import limits, widest
+from ulr_array._core.dtypes import widest
 from ulr_array._core.head import Head
 from ulr_array._core.moments import Moments, about_origin, mapped, spec_of
-
-_GRID_SIZE = 41
-_RESOLUTION = 16  # eigenvalues are known to about this many roundings of the largest
+from ulr_array._core.problem import centre_batch
+from ulr_array._core.ridge_path import DualPath, PrimalPath, generalised, held_out, leave_one_out
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,10 +65,12 @@ def select_ridge(
         features: An array (..., d); or, with no `targets`, `Moments`.
         targets, classes, sample_weight, intercept: As in `reduced_objective`.
         ridges: The grid. The default has 41 values, evenly spaced in their logarithm, up to ten
-            times the largest eigenvalue of the features' covariance.
+            times the largest eigenvalue of the features' covariance. It gets more at its lower
+            end if a column is in small units, or while the scores there are still falling.
         holdout: The `Moments` of other rows.
 
-    A ridge so small that rounding would decide its score gets NaN, and an `UnreliableWarning`.
+    A ridge so small that rounding would decide its score gets NaN, and an `UnreliableWarning`. So
+    that the default grid has none, it stops above those, and warns if the best may lie below.
     """
     check_flag("intercept", intercept)
     grid = None if ridges is None else _checked_grid(ridges)
@@ -92,7 +91,7 @@ def select_ridge(
 
     def fit(ridge: float) -> Head:
         if stats is not None:
-            weight, bias, reliable = solve_checked(backend, spec, stats, ridge)
+            weight, bias, reliable = backend.run(solve_moments, (spec, False), stats, ridge)
             if not backend.anywhere(~reliable) and not backend.is_tracked(features, targets):
                 return shaped_head(backend, spec, weight, bias)
         return fit_head(features, targets, ridge=ridge, intercept=intercept, **options)
@@ -105,14 +104,15 @@ def select_ridge(
         raise_for_values(backend, spec, batch)
     if live < 2:
         raise ValueError("features has one row of positive weight; leaving one out needs two")
+    path: PrimalPath | DualPath
     with backend.full_precision():
         if stats is None:
-            dual = ridge_path.dual_spectrum(backend, spec, batch, widest(backend))
-            score = partial(ridge_path.dual_leave_one_out, backend, dual)
-            return _choose(backend, dual.values, grid, score).selection(fit)
-        path = ridge_path.primal_spectrum(backend, stats if intercept else about_origin(stats))
-        score = partial(ridge_path.leave_one_out, backend, path, spec=spec, batch=batch)
-        return _choose(backend, path.values, grid, score).selection(fit)
+            path = DualPath(centre_batch(backend, spec, batch, widest(backend)))
+        else:
+            scorer = partial(leave_one_out, backend, spec, batch)
+            path = PrimalPath(backend, stats if intercept else about_origin(stats), scorer)
+        scores = Scores(*choose_ridge(backend, path, grid))
+    return scores.selection(fit)
 
 
 def _checked_grid(ridges: Any) -> list[float]:
@@ -146,37 +146,9 @@ def score_moments(
         if found != needed:
             raise ValueError(f"holdout has (features, outputs) = {found}; it needs {needed}")
         raise_for_moments(backend, "the holdout's moments", holdout)
-    fixed = mapped(stats, backend.detach)
+    fixed, scorer = mapped(stats, backend.detach), partial(generalised, backend, intercept)
+    if holdout is not None:
+        scorer = partial(held_out, backend, mapped(holdout, backend.detach))
     with backend.full_precision():
-        path = ridge_path.primal_spectrum(backend, fixed if intercept else about_origin(fixed))
-        score = partial(ridge_path.generalised, backend, path, intercept=intercept)
-        if holdout is not None:
-            score = partial(
-                ridge_path.held_out, backend, path, held=mapped(holdout, backend.detach)
-            )
-        return _choose(backend, path.values, grid, score)
-
-
-def _choose(
-    backend: Backend,
-    spectrum: Array,
-    grid: list[float] | None,
-    score: Callable[[Array], Array],
-) -> Scores:
-    xp, largest = backend.xp, float(spectrum[-1]) or 1.0
-    resolution = _RESOLUTION * limits(backend, spectrum.dtype).eps * largest
-    if grid is None:
-        span = max(100 * resolution, 1e-9 * largest) / (10 * largest)
-        grid = [10 * largest * span ** (1 - i / (_GRID_SIZE - 1)) for i in range(_GRID_SIZE)]
-    ridges = backend.asarray(grid, spectrum.dtype)
-    resolved = ridges + spectrum[0] > resolution
-    scores = xp.where(resolved, score(ridges), xp.full_like(ridges, math.nan))
-    remedy = f"use ridges above {resolution:.1e}, or bring the features to one scale"
-    if not backend.anywhere(xp.isfinite(scores)):
-        raise ValueError(f"no ridge could be scored: give more rows, or {remedy}")
-    if backend.anywhere(~resolved):
-        count = int(xp.count_nonzero(~resolved))
-        message = f"{count} of the ridges are lost in rounding, so their scores are NaN: {remedy}"
-        warn(message)
-    best = grid[int(xp.argmin(xp.where(xp.isnan(scores), xp.full_like(scores, math.inf), scores)))]
-    return Scores(best, ridges, scores)
+        path = PrimalPath(backend, fixed if intercept else about_origin(fixed), scorer)
+        return Scores(*choose_ridge(backend, path, grid))

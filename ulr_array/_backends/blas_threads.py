@@ -7,18 +7,22 @@ that is limited to one thread during a call stays asleep.
 
 import functools
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
+from ulr_array._backends.arrays import Result
+
 
 class OneThread:
-    """A scope, safe to nest and to share between threads, that limits some of the pools."""
+    """Limits some of the pools during a call. Calls may nest, and may come from many threads."""
 
     def __init__(self, spare_numpy: bool) -> None:
         self._spare_numpy = spare_numpy
         self._lock = threading.Lock()
-        self._depth = 0
+        self._callers: set[object] = set()
         self._limited: list[tuple[Any, int]] = []
 
     @functools.cached_property
@@ -29,25 +33,56 @@ class OneThread:
         # A lone pool is shared with NumPy, so nothing competes with it.
         return [pool for pool in pools if len(pools) > 1 and "numpy" not in pool.filepath]
 
+    @functools.cached_property
+    def has_small_kernels(self) -> bool:
+        """Whether OpenBLAS multiplies small matrices without packing them, as on AVX-512."""
+        return any(
+            pool.architecture in ("SkylakeX", "Cooperlake", "SapphireRapids")
+            for pool in self._pools
+        )
+
     def threads(self) -> int:
         """How many the pools may use now, which follows any limit that the user has set."""
         return int(min((pool.get_num_threads() for pool in self._pools), default=1))
 
-    def __enter__(self) -> None:
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        # Ctrl-C can strike between any two steps, even as `finally` begins, where it would also
+        # skip a context manager's exit. So releasing is safe to repeat, and is done twice.
+        caller = object()
+        try:
+            try:
+                self._limit(caller)
+                return function(*arguments)
+            finally:
+                self._release(caller)
+        finally:
+            self._release(caller)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        caller = object()
+        try:
+            self._limit(caller)
+            yield
+        finally:
+            self._release(caller)
+
+    def _limit(self, caller: object) -> None:
         with self._lock:
-            if self._depth == 0:
+            self._callers.add(caller)
+            if len(self._callers) == 1 and not self._limited:
                 counts = [(pool, pool.get_num_threads()) for pool in self._pools]
                 self._limited = [(pool, count) for pool, count in counts if count > 1]
                 for pool, _ in self._limited:
                     pool.set_num_threads(1)
-            self._depth += 1
 
-    def __exit__(self, *exception: object) -> None:
+    def _release(self, caller: object) -> None:
         with self._lock:
-            self._depth -= 1
-            if self._depth == 0:
+            self._callers.discard(caller)
+            if not self._callers:
                 for pool, count in self._limited:
                     pool.set_num_threads(count)
+                self._limited = []
 
 
 SCIPY_POOL = OneThread(spare_numpy=True)

@@ -10,12 +10,14 @@ import cupyx
 import cupyx.scipy.linalg
 import numpy as np
 
-from ulr_array._backends.standard import Array, Backend
+from ulr_array._backends.arrays import Array
+from ulr_array._backends.standard import Backend
 
 
 class CuPyBackend(Backend):
     def to_numpy(self, x: Array) -> np.ndarray[Any, Any]:
-        return np.asarray(cupy.asnumpy(x))
+        host = np.asarray(cupy.asnumpy(x))
+        return host.astype(np.float32) if host.dtype.name == "bfloat16" else host
 
     def synchronize(self, x: Array) -> None:
         self.device.synchronize()
@@ -36,10 +38,14 @@ class CuPyBackend(Backend):
         return not cupy.cuda.get_current_stream().is_capturing()
 
     def full_precision(self) -> AbstractContextManager[Any]:
+        # CuPy works on the current device, wherever its arrays lie. It never warns of NaN.
         scope = ExitStack()
         scope.enter_context(self.device)
         scope.enter_context(cupyx.errstate(linalg="ignore"))
         return scope
+
+    def clip(self, x: Array, low: float | None = None, high: float | None = None) -> Array:
+        return cupy.clip(x, low, high)
 
     def cholesky(self, owned: Array) -> tuple[Array, Array]:
         # CuPy drops the solver's status, and a failed factor can be finite. In a true factor
@@ -51,11 +57,11 @@ class CuPyBackend(Backend):
         return lower, usable & cupy.all(matches, axis=-2, keepdims=True)
 
     def cholesky_solve(self, lower: Array, rhs: Array) -> Array:
+        solve = cupyx.scipy.linalg.solve_triangular
         if lower.ndim > 2:
-            return super().cholesky_solve(lower, rhs)
+            return solve(lower, solve(lower, rhs, lower=True), trans="T", lower=True)
         upper = lower.T  # in Fortran order, which cuBLAS reads without a copy
-        half = cupyx.scipy.linalg.solve_triangular(upper, rhs, trans="T")
-        return cupyx.scipy.linalg.solve_triangular(upper, half, overwrite_b=True)
+        return solve(upper, solve(upper, rhs, trans="T"), overwrite_b=True)
 
 
 def for_array(x: Array) -> Backend:

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 
-from ulr_array._backends.standard import NO_DERIVATIVE, Array, Backend, DType, Result
+from ulr_array._backends.arrays import Array, DType, Result
+from ulr_array._backends.standard import Backend
+from ulr_array._backends.tracing import NO_DERIVATIVE
 
 
 @functools.cache
@@ -108,6 +110,10 @@ class JaxBackend(Backend):
         return "turn on float64 with jax.config.update('jax_enable_x64', True)"
 
     @property
+    def on_accelerator(self) -> bool:
+        return (self.device.platform if self.device else jax.default_backend()) != "cpu"
+
+    @property
     def compiles(self) -> bool:
         return True
 
@@ -150,6 +156,21 @@ class JaxBackend(Backend):
         )
         return state
 
+    def unless(self, done: Array, result: Result, otherwise: Callable[[], Result]) -> Result:
+        return jax.lax.cond(jnp.all(done), lambda: result, otherwise)  # type: ignore[no-any-return]
+
+    def derivatives_of(self, function: Callable[..., Array], like: Array, *arrays: Any) -> Array:
+        # A program that takes no derivative then never computes the function.
+        shape, dtype = like.shape, like.dtype
+        zero = jax.custom_jvp(lambda *arrays: jnp.zeros(shape, dtype))
+
+        def derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
+            with self.full_precision(), jax.numpy_rank_promotion("allow"):
+                return zero(*primals), jax.jvp(function, primals, tangents)[1]
+
+        zero.defjvp(derivative)
+        return zero(*arrays)
+
     def refuse_derivative(self, x: Array, *sources: Array) -> Array:
         return _refused(x, sources)
 
@@ -158,6 +179,9 @@ class JaxBackend(Backend):
 
     def with_gradient(self, value: Array, x: Array, gradient: Array) -> Array:
         return _with_gradient(value, x, gradient)
+
+    def clip(self, x: Array, low: float | None = None, high: float | None = None) -> Array:
+        return jnp.clip(x, low, high)
 
     def cholesky(self, owned: Array) -> tuple[Array, Array]:
         lower = jnp.linalg.cholesky(owned, symmetrize_input=False)

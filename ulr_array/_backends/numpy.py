@@ -4,25 +4,28 @@ import functools
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import numpy as np
 
 from ulr_array._backends import numpy_lapack
+from ulr_array._backends.arrays import Array, Result
 from ulr_array._backends.blas_threads import EVERY_POOL, SCIPY_POOL
-from ulr_array._backends.standard import Array, Backend, Result
+from ulr_array._backends.standard import Backend
 
 _FEW_ENTRIES = 1 << 16  # strided dot products are quick while they stay in the cache
 _LONG_ROW = 8192  # the length of NumPy's buffers
-# Up to this many multiplications OpenBLAS reads a product's factors in place, without packing
-# them. That is twice as fast for a thin one, and for a few such pieces it beats waking threads.
+# Up to this many multiplications OpenBLAS's small kernels read a product's factors in place.
+# That is twice as fast for a thin one, and for a few such pieces it beats waking threads.
 _UNPACKED, _MOST_PIECES = 10**6, 10
 
 
-def _threads(work: float) -> AbstractContextManager[None]:
-    """A small product gains less from a second core than it costs to move its data there."""
-    return EVERY_POOL if _UNPACKED < work < _MOST_PIECES * _UNPACKED else nullcontext()
+def _product(work: float, x: Array, y: Array, out: Array | None = None) -> Array:
+    """With those kernels, a second core gains a small product less than moving the data costs."""
+    if _UNPACKED < work < _MOST_PIECES * _UNPACKED and EVERY_POOL.has_small_kernels:
+        return EVERY_POOL.call(np.matmul, x, y, out)
+    return np.matmul(x, y, out)
 
 
 def _tiled(x: Array, row: Array) -> tuple[Array, Array] | None:
@@ -38,8 +41,8 @@ def _remembered(make: Callable[..., Array], *key: Any) -> Array:
     return make(NUMPY, *key)
 
 
-def _ones(backend: Backend, n: int, dtype: Any) -> Array:
-    return np.ones((n, 1), dtype)
+def _filled(backend: Backend, n: int, value: float, dtype: Any) -> Array:
+    return np.full((n, 1), value, dtype)
 
 
 class NumPyBackend(Backend):
@@ -58,9 +61,9 @@ class NumPyBackend(Backend):
         limit: int,
         may_read: bool,
     ) -> Result:
+        loop = functools.partial(super().iterate, step, state, unfinished, limit, may_read)
         small = cast(Any, state)[0].size <= _FEW_ENTRIES
-        with SCIPY_POOL if small else nullcontext():  # once, instead of in every step
-            return super().iterate(step, state, unfinished, limit, may_read)
+        return SCIPY_POOL.call(loop) if small else loop()  # once, instead of in every step
 
     def constant(self, make: Callable[..., Array], *key: Any) -> Array:
         return _remembered(make, *key)
@@ -76,7 +79,8 @@ class NumPyBackend(Backend):
 
     def matmul(self, tall: Array, thin: Array) -> Array:
         pieces = tall.size * thin.shape[-1] // _UNPACKED + 1
-        if not (1 < pieces <= _MOST_PIECES and tall.ndim == thin.ndim == 2):
+        is_small = 1 < pieces <= _MOST_PIECES and tall.ndim == thin.ndim == 2
+        if not (is_small and EVERY_POOL.has_small_kernels):
             return tall @ thin
         by_rows, thin = tall.flags.c_contiguous, np.ascontiguousarray(thin)
         length = len(tall if by_rows else thin)
@@ -87,12 +91,30 @@ class NumPyBackend(Backend):
         return functools.reduce(np.add, (tall[:, part] @ thin[part] for part in parts))
 
     def gram(self, x: Array) -> Array:
-        with _threads(x.size * x.shape[-1] / 4):
-            return (x.mT @ x).mT  # it is symmetric, and LAPACK factors this order a third faster
+        # It is symmetric, and LAPACK factors this order a third faster.
+        return _product(x.size * x.shape[-1] / 4, x.mT, x).mT
+
+    def weighted_grams(self, x: Array, weights: Array) -> Array:
+        if x.ndim > 2:
+            return super().weighted_grams(x, weights)
+        grams = np.empty((weights.shape[1], x.shape[1], x.shape[1]), x.dtype)
+        for gram, roots in zip(grams, np.sqrt(weights.T), strict=True):
+            rows = np.flatnonzero(roots)
+            scaled = x[rows]
+            scaled *= roots[rows, None]
+            np.matmul(scaled.T, scaled, out=gram)
+        return grams.mT
 
     def matmul_over(self, owned: Array, x: Array, y: Array) -> Array:
-        with _threads(x.size * y.shape[-1]):
-            return np.matmul(x, y, out=owned if owned.flags.c_contiguous else None)
+        return _product(x.size * y.shape[-1], x, y, owned if owned.flags.c_contiguous else None)
+
+    def clip(self, x: Array, low: float | None = None, high: float | None = None) -> Array:
+        x = x if low is None else np.maximum(x, low)
+        return x if high is None else np.minimum(x, high)
+
+    def column_means(self, x: Array) -> Array:
+        m = x.shape[-2]
+        return _remembered(_filled, m, 1 / m, x.dtype).T @ x
 
     def cosines(self, x: Array, y: Array, size: float) -> Array:
         # NumPy's cosine has one thread, so share out blocks of rows that stay in the cache.
@@ -106,21 +128,27 @@ class NumPyBackend(Backend):
                     block = np.matmul(x[start : start + rows], y, out=out[start : start + rows])
                     np.multiply(np.cos(block, out=block), size, out=block)
 
-        with EVERY_POOL, ThreadPoolExecutor(count) as pool:
-            others = pool.map(fill, range(1, count))
-            fill(0)
-            list(others)
+        def fill_all() -> None:
+            with ThreadPoolExecutor(count) as pool:
+                others = pool.map(fill, range(1, count))
+                fill(0)
+                list(others)
+
+        EVERY_POOL.call(fill_all)
         return out
 
+    def on_one_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return EVERY_POOL.call(function, *arguments)
+
     def quiet_threads(self) -> AbstractContextManager[Any]:
-        return EVERY_POOL
+        return EVERY_POOL.scope()
 
     def take_rows(self, x: Array, indices: Array) -> Array:
         return np.asarray(x)[indices]  # `take` would first copy a whole array that is not C-ordered
 
     def column_dots(self, x: Array, y: Array) -> Array:
         if x.size <= _FEW_ENTRIES:
-            return np.vecdot(x.mT, y.mT)[..., None, :]
+            return np.vecdot(x, y, axis=-2)[..., None, :]
         return np.einsum("...ij,...ij->...j", x, y)[..., None, :]
 
     def anywhere(self, condition: Array) -> bool:
@@ -130,17 +158,16 @@ class NumPyBackend(Backend):
         return bool(condition)
 
     def row_sums(self, x: Array) -> Array:
-        return x @ _remembered(_ones, x.shape[-1], x.dtype)  # several times faster than a sum
+        return x @ _remembered(_filled, x.shape[-1], 1.0, x.dtype)  # faster than a sum
 
     def inner(self, x: Array, y: Array) -> Array:
-        return np.vdot(x, y).reshape(1, 1) if x.ndim == y.ndim == 2 else self.total(x * y)
+        if x.ndim != 2 or x.shape != y.shape:
+            return self.total(x * y)
+        x, y = (x.T, y.T) if x.flags.f_contiguous else (x, y)  # or vdot would copy it
+        return np.vdot(x, y).reshape(1, 1)
 
     def total(self, x: Array) -> Array:
         return np.add.reduce(x, axis=(-2, -1), keepdims=True)
-
-    def squared_norm(self, x: Array) -> Array:
-        flat = (x.T if x.ndim == 2 and x.flags.f_contiguous else x).reshape(*x.shape[:-2], 1, -1)
-        return flat @ flat.mT
 
     def diagonal(self, x: Array) -> Array:
         return x.diagonal(0, -2, -1)[..., None].copy()

@@ -9,8 +9,9 @@ from typing import cast
 import array_api_compat
 import numpy as np
 
+from ulr_array._backends.arrays import Array
 from ulr_array._backends.numpy import NUMPY
-from ulr_array._backends.standard import Array, Backend
+from ulr_array._backends.standard import Backend
 
 LIBRARIES = ("numpy", "cupy", "torch", "jax")
 _NAMES = "'auto', 'numpy', 'cupy', 'torch', 'torch:cuda' or 'jax'"

@@ -1,8 +1,8 @@
 """torch, on any of its devices."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import array_api_compat.torch
@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from ulr_array._backends.arrays import Array, DType
 from ulr_array._backends.numpy import NUMPY
-from ulr_array._backends.standard import Array, Backend, DType
+from ulr_array._backends.standard import Backend
 from ulr_array._backends.torch_derivatives import Once, Refused, WithGradient
 from ulr_array._backends.torch_host import HostBackend, openblas_is_faster
 
@@ -25,17 +26,33 @@ _GRAM_MOST_BLOCKS = 8
 
 
 def is_transformed(x: Array) -> bool:
-    return bool(torch._C._functorch.is_functorch_wrapped_tensor(x))
+    """Whether one of torch.func's transformations wraps this tensor."""
+    return torch.func.debug_unwrap(x, recurse=False) is not x
 
 
-@contextmanager
-def _ieee_products(settings: Any) -> Iterator[None]:
-    before = settings.fp32_precision
-    settings.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        settings.fp32_precision = before
+def _rounds_products(device: Any) -> bool:
+    """Whether the user has allowed TF32 or bfloat16 in float32 products.
+
+    The setting is process-wide, and torch refuses a mix of its two interfaces. So it is only
+    read, and the products that matter move to float64.
+    """
+    if device.type not in ("cpu", "cuda"):
+        return False
+    products = (torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn).matmul
+    return products.fp32_precision not in ("none", "ieee")
+
+
+def _is_factor(x: Array, scale: Array | float) -> bool:
+    """Whether a fused operation takes this scale. It raises for one that overflows the dtype."""
+    return isinstance(scale, float) and abs(scale) < torch.finfo(x.dtype).max
+
+
+def _flat(x: Array, y: Array) -> tuple[Array, Array] | None:
+    """Two matrices as vectors in one order, if that needs no copy."""
+    for first, second in ((x, y), (x.mT, y.mT)):
+        if x.ndim == 2 and x.shape == y.shape and first.is_contiguous() and second.is_contiguous():
+            return first.view(-1), second.view(-1)
+    return None
 
 
 class TorchBackend(Backend):
@@ -62,8 +79,8 @@ class TorchBackend(Backend):
 
     @property
     def has_true_float32(self) -> bool:
-        # A compiled graph cannot change the product settings, nor read them.
-        return not torch.compiler.is_compiling()
+        # A compiled graph cannot read the setting.
+        return not torch.compiler.is_compiling() and not _rounds_products(self.device)
 
     @property
     def on_accelerator(self) -> bool:
@@ -77,27 +94,24 @@ class TorchBackend(Backend):
         return not any(map(is_transformed, arrays))
 
     def is_tracked(self, *arrays: Array) -> bool:
-        if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+        if torch.compiler.is_compiling():
             return True
         recording = torch.is_grad_enabled()
-        return any((recording and x.requires_grad) or is_transformed(x) for x in arrays)
+        return any(
+            (recording and x.requires_grad)
+            or is_transformed(x)
+            or forward_ad.unpack_dual(x).tangent is not None
+            for x in arrays
+        )
 
     def detach(self, x: Array) -> Array:
         return x.detach()
 
     def full_precision(self) -> AbstractContextManager[Any]:
         kind = self.device.type
-        if kind == "meta":
-            return nullcontext()
-        if torch.compiler.is_compiling():
+        if kind != "meta" and (torch.compiler.is_compiling() or torch.is_autocast_enabled(kind)):
             return torch.autocast(kind, enabled=False)  # type: ignore[no-any-return]
-        scope = ExitStack()
-        if torch.is_autocast_enabled(kind):
-            scope.enter_context(torch.autocast(kind, enabled=False))
-        products = (torch.backends.cuda if kind == "cuda" else torch.backends.mkldnn).matmul
-        if products.fp32_precision not in ("none", "ieee"):
-            scope.enter_context(_ieee_products(products))
-        return scope
+        return nullcontext()
 
     def refuse_derivative(self, x: Array, *sources: Array) -> Array:
         return Refused.apply(x, sum(source.sum() for source in sources))
@@ -111,11 +125,13 @@ class TorchBackend(Backend):
     def numpy_delegate(self, operations: float, *arrays: Array) -> Backend | None:
         if self.workers is not None or self.on_accelerator or self.is_tracked(*arrays):
             return None
-        # A mode that records torch's operations would miss NumPy's.
-        watched = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
-        if operations > _SMALL_PROBLEM or watched:
+        if operations > _SMALL_PROBLEM or not all(type(x) is torch.Tensor for x in arrays):
             return None
-        return _HOST if all(type(x) is torch.Tensor for x in arrays) else None
+        # A mode that records torch's operations would miss NumPy's. torch has no public way to
+        # ask about dispatch modes.
+        if torch.overrides.has_torch_function(arrays) or torch._C._len_torch_dispatch_stack():
+            return None
+        return _HOST if self.has_true_float32 else NUMPY
 
     def cast(self, x: Array, dtype: DType) -> Array:
         return x if x.dtype == dtype else x.to(dtype)
@@ -142,6 +158,31 @@ class TorchBackend(Backend):
 
     def subtract_from(self, owned: Array, x: Array) -> Array:
         return owned - x if self.is_tracked(owned, x) else owned.sub_(x)
+
+    def add_scaled(self, x: Array, scale: Array | float, y: Array) -> Array:
+        if torch.is_tensor(scale):
+            return x.addcmul(scale, y)
+        return x.add(y, alpha=scale) if _is_factor(x, scale) else x + scale * y
+
+    def subtract_scaled(self, x: Array, scale: Array, y: Array) -> Array:
+        return x.addcmul(scale, y, value=-1)
+
+    def clip(self, x: Array, low: float | None = None, high: float | None = None) -> Array:
+        return x.clamp(low, high)
+
+    def gemm(
+        self, x: Array, y: Array, alpha: float, z: Array | None = None, beta: Array | float = 1.0
+    ) -> Array:
+        compiling = torch.compiler.is_compiling()
+        if x.dtype == torch.float32 and not compiling and _rounds_products(self.device):
+            return self.gemm(
+                x.double(), y.double(), alpha, z if z is None else z.double(), beta
+            ).float()
+        is_fused = self.on_accelerator and x.ndim == y.ndim == 2 and _is_factor(x, beta)
+        if not is_fused or self.is_tracked(x, y):
+            return super().gemm(x, y, alpha, z, beta)
+        z, beta = (y[:1, :1], 0.0) if z is None else (z, beta)  # a factor of 0 ignores it
+        return torch.addmm(z, x, y, alpha=alpha, beta=beta)
 
     def matmul(self, tall: Array, thin: Array) -> Array:
         k = thin.shape[-1]
@@ -173,11 +214,15 @@ class TorchBackend(Backend):
     def total(self, x: Array) -> Array:
         return x.sum((-2, -1), keepdim=True)
 
-    def squared_norm(self, x: Array) -> Array:
-        if x.ndim == 2 and x.is_contiguous():
-            flat = x.view(-1)
-            return flat.dot(flat).view(1, 1)
-        return self.total(x * x)
+    def inner(self, x: Array, y: Array) -> Array:
+        flat = _flat(x, y)
+        return self.total(x * y) if flat is None else torch.dot(*flat).view(1, 1)
+
+    def scaled_inner(self, x: Array, y: Array, scale: float) -> Array:
+        flat = _flat(x, y) if self.on_accelerator and scale != 1 and _is_factor(x, scale) else None
+        if flat is None:
+            return super().scaled_inner(x, y, scale)
+        return self.gemm(flat[0][None, :], flat[1][:, None], scale)
 
     def diagonal(self, x: Array) -> Array:
         return x.diagonal(0, -2, -1).unsqueeze(-1).clone()
@@ -209,8 +254,9 @@ class TorchBackend(Backend):
 
     def cholesky_solve(self, lower: Array, rhs: Array) -> Array:
         # Unlike torch.cholesky_solve, these never copy the factor or synchronise.
-        half = torch.linalg.solve_triangular(lower, rhs, upper=False)
-        return torch.linalg.solve_triangular(lower.mT, half, upper=True)
+        # Transposed, they read and return matrices that are stored by rows.
+        half = torch.linalg.solve_triangular(lower.mT, rhs.mT, upper=True, left=False)
+        return torch.linalg.solve_triangular(lower, half, upper=False, left=False).mT
 
 
 def _on(device: Any) -> Backend:

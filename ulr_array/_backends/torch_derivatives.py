@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ulr_array._backends.standard import NO_DERIVATIVE, Array
+from ulr_array._backends.arrays import Array
+from ulr_array._backends.tracing import NO_DERIVATIVE
 
 
 class Refused(torch.autograd.Function):  # type: ignore[misc]

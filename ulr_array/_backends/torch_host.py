@@ -1,6 +1,6 @@
 """NumPy standing in for torch on the CPU, on the same memory.
 
-A solve makes a few large products and some two hundred small calls, each of which costs NumPy
+A solve makes a few large products and some hundred small calls, each of which costs NumPy
 under half of what it costs torch. So NumPy makes the calls, and the products go back to torch.
 They then use the threads that the rest of the program uses, and OpenBLAS's stay asleep.
 """
@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
+from ulr_array._backends.arrays import Array, Result
 from ulr_array._backends.blas_threads import EVERY_POOL
 from ulr_array._backends.numpy import NUMPY, NumPyBackend
-from ulr_array._backends.standard import Array, Backend, Result
+from ulr_array._backends.standard import Backend
 
 # In multiplications. Below it, a second thread gains less than the hand-over costs.
 _WORTH_SHARING = 1e7
@@ -44,8 +45,8 @@ class HostBackend(NumPyBackend):
     native: Backend = field(default=NUMPY, repr=False)
 
     def run(self, function: Callable[..., Result], plan: Any, *arrays: Any) -> Result:
-        with EVERY_POOL, self.native.full_precision():
-            return super().run(function, plan, *arrays)
+        with self.native.full_precision():
+            return EVERY_POOL.call(super().run, function, plan, *arrays)
 
     def _natively(self, primitive: Callable[..., Array], *arrays: Array) -> Array:
         return primitive(*map(torch.from_numpy, arrays)).numpy()

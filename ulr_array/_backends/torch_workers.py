@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import distributed
 
-from ulr_array._backends.standard import Array, Workers
+from ulr_array._backends.arrays import Array
+from ulr_array._backends.communication import Workers
 
 
 def _reduced(x: Array, operation: Any, group: Any) -> Array:

@@ -20,13 +20,20 @@ def limits(backend: Backend, dtype: DType) -> Limits:
     return FLOAT32 if dtype == backend.xp.float32 else FLOAT64
 
 
+def _is_bfloat16(x: Array) -> bool:
+    """NumPy's and CuPy's `isdtype` raise for it."""
+    return str(x.dtype).endswith("bfloat16")
+
+
 def is_float(backend: Backend, x: Array) -> bool:
     xp = backend.xp
-    return bool(x.dtype == xp.float32 or xp.isdtype(x.dtype, "real floating"))
+    if x.dtype == xp.float32 or x.dtype == xp.float64 or _is_bfloat16(x):
+        return True
+    return bool(xp.isdtype(x.dtype, "real floating"))
 
 
 def is_integer(backend: Backend, x: Array) -> bool:
-    return bool(x.dtype != backend.xp.float32 and backend.xp.isdtype(x.dtype, "integral"))
+    return not is_float(backend, x) and bool(backend.xp.isdtype(x.dtype, "integral"))
 
 
 def float_dtype(backend: Backend, name: str, x: Array) -> DType:
@@ -36,6 +43,8 @@ def float_dtype(backend: Backend, name: str, x: Array) -> DType:
         return xp.float32
     if x.dtype == xp.float64:
         return xp.float64
+    if _is_bfloat16(x):
+        return xp.float32
     if is_integer(backend, x):
         return xp.float64 if xp.iinfo(x.dtype).bits > 16 and backend.has_float64 else xp.float32
     if is_float(backend, x) and xp.finfo(x.dtype).bits <= 64:
@@ -54,3 +63,8 @@ def widest(backend: Backend) -> DType:
 
 def dtype_name(backend: Backend, dtype: DType) -> str:
     return "float32" if dtype == backend.xp.float32 else "float64"
+
+
+def varies(backend: Backend, mean: Array, variance: Array, dtype: DType) -> Array:
+    """Which columns differ by more than the rounding of numbers of this type."""
+    return backend.xp.sqrt(variance) > (4 * limits(backend, dtype).eps) * abs(mean)

@@ -53,7 +53,9 @@ class Head(Record):
         rows = xp.reshape(features, (*tasks, math.prod(shape[len(tasks) : -1]), d))
         bias = xp.reshape(backend.cast(self.bias, dtype), (*tasks, 1, k))
         with backend.full_precision():
-            predictions = backend.cast(rows, dtype) @ backend.cast(weight, dtype) + bias
+            predictions = backend.gemm(
+                backend.cast(rows, dtype), backend.cast(weight, dtype), 1.0, bias
+            )
         return xp.reshape(predictions, (*shape[:-1], *outputs))
 
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from ulr_array._backends import Array, Backend
 from ulr_array._core.batch import BatchSpec
-from ulr_array._core.probes import probe_matrix
+from ulr_array._core.probes import probe_signs
 
 
 @runtime_checkable
@@ -28,9 +28,13 @@ class Loss(Protocol):
 
 
 class Expansion(NamedTuple):
+    """A loss's derivatives at each row's predictions. H is a row's Hessian."""
+
     gradient: Array  # (m, k)
-    product: Callable[[Array], Array]  # by each row's Hessian
-    curvature: Array  # (m, 1), the typical eigenvalue of each row's Hessian
+    product: Callable[[Array], Array]  # by H
+    curvature: Array  # (m, 1), the typical eigenvalue of H
+    diagonal: Array | None = None  # of H, (m, k), if it is known
+    coupling: Callable[[], Array] | None = None  # q, (m, k), if H is −qqᵀ off that diagonal
     repair: Callable[[Array], Array] = lambda x: x  # repairs a product's cancellation
 
     def precise_product(self, directions: Array) -> Array:
@@ -43,9 +47,7 @@ class RowLoss:
 
     ignores_shifts: ClassVar[bool] = False  # adding one number to all of a row's predictions
     accepted_targets: ClassVar[str] = ""
-    steepest: ClassVar[float] = (
-        1.0  # the largest eigenvalue that a built-in loss's Hessian can have
-    )
+    steepest: ClassVar[float] = 1.0  # the largest eigenvalue of a built-in loss's Hessian
 
     def runner(self, backend: Backend) -> Callable[..., Any]:
         """How to run a function of this loss."""
@@ -104,20 +106,29 @@ class Multinomial(RowLoss):
         return odds / backend.row_sums(odds)
 
     def expand(self, backend: Backend, x: Array, y: Array) -> Expansion:
-        p = self.predicted(backend, x)
-        expected = p * backend.row_sums(y)
-        sure = backend.cast(p > 0.75, p.dtype)
+        p, total = self.predicted(backend, x), backend.row_sums(y)
+        expected, unsure = p * total, backend.cast(p <= 0.75, p.dtype)
+        sure = 1 - unsure
 
         def repair(x: Array) -> Array:
             # Near p = 1 an entry cancels. It is minus the sum of the others, which do not.
-            others = (1 - sure) * x
-            return others - sure * backend.row_sums(others)
+            others = unsure * x
+            return backend.subtract_scaled(others, sure, backend.row_sums(others))
 
         def product(directions: Array) -> Array:
-            return expected * (directions - backend.row_sums(p * directions))
+            scaled = expected * directions
+            return backend.subtract_scaled(scaled, p, backend.row_sums(scaled))
 
-        curvature = backend.row_sums(expected * (1 - p)) / (x.shape[-1] - 1)
-        return Expansion(repair(expected - y), product, curvature, repair)
+        diagonal = expected * (unsure - repair(p))  # tp(1 − p)
+        curvature = backend.row_sums(diagonal) / (x.shape[-1] - 1)
+        return Expansion(
+            repair(expected - y),
+            product,
+            curvature,
+            diagonal,
+            lambda: p * backend.xp.sqrt(total),
+            repair,
+        )
 
     def safe_curvature(self, backend: Backend, expansion: Expansion) -> Array:
         squares = backend.row_sums(expansion.gradient**2) / (2 * expansion.gradient.shape[-1] - 2)
@@ -147,7 +158,8 @@ class Binary(RowLoss):
         unlikely = odds / (1 + odds)  # the smaller probability, with no cancellation
         hessian = unlikely * (1 - unlikely)
         gradient = xp.where(x > 0, (1 - y) - unlikely, unlikely - y)
-        return Expansion(gradient, lambda v: hessian * v, backend.row_sums(hessian) / x.shape[-1])
+        curvature = backend.row_sums(hessian) / x.shape[-1]
+        return Expansion(gradient, lambda v: hessian * v, curvature, hessian)
 
     def safe_curvature(self, backend: Backend, expansion: Expansion) -> Array:
         squares = backend.row_sums(expansion.gradient**2) / (2 * expansion.gradient.shape[-1])
@@ -177,13 +189,15 @@ class Custom(RowLoss):
 
     def expand(self, backend: Backend, x: Array, y: Array) -> Expansion:
         def product(directions: Array) -> Array:
+            if directions.ndim > x.ndim:  # several at once, which the user's loss is spared
+                return backend.xp.stack(
+                    [product(directions[i, ...]) for i in range(directions.shape[0])]
+                )
             return self._call(backend, "hessian_product", x.shape, x, y, directions)
 
         # vᵀHv/k for random signs v estimates the mean eigenvalue, exactly if H is diagonal.
         m, k = x.shape[-2:]
-        signs = backend.xp.sign(
-            backend.constant(probe_matrix, m, k, x.dtype)
-        ) + backend.xp.zeros_like(x)
+        signs = backend.constant(probe_signs, m, k, x.dtype) + backend.xp.zeros_like(x)
         curvature = abs(backend.row_sums(signs * product(signs))) / k
         return Expansion(self._call(backend, "gradient", x.shape, x, y), product, curvature)
 

@@ -79,6 +79,11 @@ def spec_of(backend: Backend, stats: Moments, intercept: bool) -> BatchSpec:
     return BatchSpec((), 1, d, k, False, stats.has_output_axis, intercept, dtype)
 
 
+def about(stats: Moments, z: Array, y: Array) -> Moments:
+    """The second moments about another point than the means."""
+    return _spread(stats, stats.feature_mean - z, stats.target_mean - y)
+
+
 def about_origin(stats: Moments) -> Moments:
     """Uncentred moments with zero means, for a head with no intercept."""
     z, y = stats.feature_mean, stats.target_mean
@@ -119,25 +124,31 @@ def merged(backend: Backend, one: Moments, other: Moments) -> Moments:
     )
 
 
+def all_reduce_mean(backend: Backend, mean: Array, weight: Array) -> tuple[Array, Array, Array]:
+    """The mean of every worker's vector, how far this worker's lies from it, and their weight."""
+    xp = backend.xp
+    # Measuring from one worker's mean keeps a constant column exactly constant.
+    pivot = backend.column_max(xp.where(weight != 0, mean, xp.full_like(mean, -math.inf))[None, :])[
+        0, :
+    ]
+    pivot = xp.where(xp.isfinite(pivot), pivot, xp.zeros_like(pivot))
+    total, offset = backend.all_reduce_sums(weight, weight * (mean - pivot))
+    offset = _share(backend, offset, total)
+    return pivot + offset, (mean - pivot) - offset, total
+
+
 def all_reduce_moments(backend: Backend, own: Moments) -> Moments:
     """The merge of every worker's moments, the same on each."""
     if backend.workers is None:
         return own
-    xp, d = backend.xp, own.feature_mean.shape[0]
-    means = xp.concat([own.feature_mean, own.target_mean])[None, :]
-    # Measuring from one worker's mean keeps a constant column exactly constant.
-    absent = xp.full_like(means, -math.inf)
-    pivot = backend.column_max(xp.where(own.total_weight != 0, means, absent))[0, :]
-    pivot = xp.where(xp.isfinite(pivot), pivot, xp.zeros_like(pivot))
-    moved = means[0, :] - pivot
-    total, offset = backend.all_reduce_sums(own.total_weight, own.total_weight * moved)
-    offset, share = _share(backend, offset, total), _share(backend, own.total_weight, total)
-    wide = _spread(own, (moved - offset)[:d], (moved - offset)[d:])
+    d, means = own.feature_mean.shape[0], backend.xp.concat([own.feature_mean, own.target_mean])
+    mean, apart, total = all_reduce_mean(backend, means, own.total_weight)
+    wide, share = _spread(own, apart[:d], apart[d:]), _share(backend, own.total_weight, total)
     concentration, covariance, cross, variance = backend.all_reduce_sums(
         share * share * own.concentration,
         share * wide.covariance,
         share * wide.cross_covariance,
         share * wide.target_variance,
     )
-    mean, kinds = pivot + offset, (own.has_output_axis, own.feature_dtype)
+    kinds = own.has_output_axis, own.feature_dtype
     return Moments(total, concentration, mean[:d], mean[d:], covariance, cross, variance, *kinds)

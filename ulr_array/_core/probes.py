@@ -1,13 +1,19 @@
-"""The stand-in for random vectors in estimates of norms and traces."""
+"""Fixed matrices that take the place of random ones, in estimates of norms and traces.
+
+They need no generator, so they are the same on every backend and safe in a captured graph.
+"""
 
 from ulr_array._backends import Array, Backend, DType
 
 
 def probe_matrix(backend: Backend, rows: int, columns: int, dtype: DType) -> Array:
-    """A matrix that looks random, whose rows have a mean squared norm of 1.
+    """A chirp, whose entries look random and have a mean square of ½."""
+    xp, rate = backend.xp, 11 ** (1 / 3)
+    count = rows * columns
+    time = xp.linspace(7 * rate, (count + 6) * rate, count, dtype=dtype, device=backend.device)
+    return xp.reshape(xp.sin(time**1.5), (rows, columns))
 
-    It needs no generator, so it is the same on every backend and safe in a captured graph.
-    """
-    xp = backend.xp
-    time = xp.arange(7, rows * columns + 7, dtype=dtype, device=backend.device)
-    return xp.reshape(xp.sin(time * xp.sqrt(time * 11)), (rows, columns)) * (2 / columns) ** 0.5
+
+def probe_signs(backend: Backend, rows: int, columns: int, dtype: DType) -> Array:
+    """The same with entries of ±1."""
+    return 2 * backend.cast(probe_matrix(backend, rows, columns, dtype) > 0, dtype) - 1

@@ -1,112 +1,95 @@
-"""The centred least-squares problem that every route solves.
+"""The reduced objective of the squared loss, in the symbols of the paper's Section 2.
 
-Let w be the weights scaled to mean 1 and s = √w. Eliminating the bias centres the rows. With
+On a sample S of m rows, let Z_S and Y_S be the features and the targets less their means. Then
 
-    A = s ∘ (Z − mean Z),    B = s ∘ (Y − mean Y),    α = m(λ + κ),    P = mκ·W_prev,
+    Σ_S = Z_SᵀZ_S/m                      C_S = Z_SᵀY_S/m
+    W_S = (λI + Σ_S)⁻¹ C_S               b_S = E_S[y] − E_S[z]·W_S
+    R_S = Z_S W_S − Y_S                  h_S = ‖R_S‖²/2m + λ‖W_S‖²/2
 
-m times the objective is ‖AW − B‖²/2 + α‖W‖²/2 − ⟨P, W⟩ plus a constant. Working with sums
-instead of means saves a pass over the features.
+W_S minimises the objective, so its own movement has no first-order effect on h_S (the envelope
+theorem). Centring has none either, because R_S's columns have mean zero. That leaves
+
+    ∇h_S = R_S W_Sᵀ/m.
+
+With row weights w of mean 1, each row of Z_S, Y_S and ∇h_S is also multiplied by √w. A pull
+κ‖W − W_prev‖²/2 adds κ to λ and κW_prev to C_S.
 """
 
-import math
-from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
-from ulr_array._backends import Array, Backend, DType
-from ulr_array._core.batch import Batch, BatchSpec
-from ulr_array._core.rows import Rows
+from ulr_array._backends import Array, Backend
+from ulr_array._core.factor import Factor
+from ulr_array._core.sample import Sample
 
 
 class Centred(NamedTuple):
-    """A matrix X as `s ∘ ((X − pivot) − offset)`.
-
-    The pivot is one of X's own rows, or among workers each column's largest entry. Taking it away
-    first is exact for constant columns and nearly so under a large common shift, which a rounded
-    mean would not be. A hurried route saves that pass over the features. The offset counts in the
-    error estimate, so when it is large the route fails and the next one takes over.
-    """
+    """Z_S or Y_S, and its mean in two parts. Both are None without an intercept."""
 
     values: Array
     pivot: Array | None
     offset: Array | None
 
 
-@dataclass(frozen=True)
-class Problem:
-    backend: Backend
-    spec: BatchSpec
-    rows: Rows
-    features: Centred
-    targets: Centred
-    root: Array | None  # s, (m, 1); None without weights
-    averager: Array  # sᵀ/m, (1, m)
-    penalty: Array | float  # α
-    pull: Array | None  # P
+def centre(S: Sample, x: Array) -> Centred:
+    """X_S = X − E_S[x].
 
-    @property
-    def a(self) -> Array:
-        return self.features.values
-
-    @property
-    def b(self) -> Array:
-        return self.targets.values
-
-    def weighted(self, x: Array) -> Array:
-        return x if self.root is None else self.root * x
-
-    def recentre(self, owned: Array) -> tuple[Array, Array | None]:
-        """Remove the component along s that rounding leaves, and return it too."""
-        if not self.spec.intercept:
-            return owned, None
-        mean = self.backend.all_reduce_sum(self.averager @ owned)
-        return self.backend.subtract_from(owned, self.weighted(mean)), mean
-
-    def rounded_energy(self, energy: Array, centred: Centred) -> Array:
-        """Squared column norms, (1, columns), of the numbers that centring had to round."""
-        if centred.offset is None:
-            return energy
-        return energy + self.spec.rows * centred.offset * centred.offset
+    One of X's own rows, the pivot, is taken away first. That is exact for a constant column and
+    nearly so under a large common shift, which subtracting a rounded mean would not be.
+    """
+    backend = S.backend
+    if not S.intercept:
+        return Centred(S.weighted(backend.cast(x, S.dtype)), None, None)
+    pivot = S.pivot(x)
+    shifted = backend.cast(backend.subtract(x, pivot), S.dtype)
+    offset = S.mean(shifted)
+    return Centred(S.weighted(backend.subtract_from(shifted, offset)), pivot, offset)
 
 
-def _uniform(backend: Backend, m: int, dtype: DType) -> Array:
-    return backend.xp.full((1, m), 1 / m, dtype=dtype, device=backend.device)
+def covariance(S: Sample, Z_S: Array) -> Array:
+    """Σ_S. Only its lower triangle is promised."""
+    Sigma_S = S.backend.all_reduce_sum(S.backend.gram(Z_S))
+    Sigma_S /= S.m
+    return Sigma_S
 
 
-def centre(
-    backend: Backend, spec: BatchSpec, batch: Batch, rows: Rows, dtype: DType, hurried: bool
-) -> Problem:
-    xp, m = backend.xp, spec.rows
-    if rows.weights is None:
-        uniform = backend.constant(_uniform, m, dtype)
-        root, heaviest, shares, averager = None, None, uniform, uniform
-    else:
-        # The inner `where` keeps the derivative of the root finite at zero.
-        live, zero = rows.weights > 0, xp.zeros_like(rows.weights)
-        root = xp.where(live, xp.sqrt(xp.where(live, rows.weights, zero + 1)), rows.weights * 0)
-        heaviest = xp.argmax(rows.weights, axis=-2, keepdims=True)
-        shares, averager = rows.weights.mT / m, root.mT / m
+def cross_covariance(S: Sample, Z_S: Array, Y_S: Array) -> Array:
+    """C_S."""
+    return S.backend.all_reduce_sum(S.backend.gemm(Z_S.mT, Y_S, 1 / S.m))
 
-    def centred(x: Array, pivoted: bool) -> Centred:
-        pivot = offset = None
-        if spec.intercept and not pivoted and x.dtype == dtype:
-            offset = shares @ x
-            x = backend.subtract(x, offset)
-        elif spec.intercept:
-            pivot = x[..., :1, :]
-            if backend.workers is not None:
-                pivot = backend.column_max(xp.where(live, x, xp.full_like(pivot, -math.inf)))
-            elif heaviest is not None:
-                pivot = xp.take_along_axis(x, xp.broadcast_to(heaviest, pivot.shape), axis=-2)
-            pivot = backend.detach(pivot)  # no result depends on it
-            x = backend.cast(backend.subtract(x, pivot), dtype)
-            offset = backend.all_reduce_sum(shares @ x)
-            x = backend.subtract_from(x, offset)
-        x = backend.cast(x, dtype)
-        return Centred(x if root is None else root * x, pivot, offset)
 
-    pull = None
-    if batch.previous_weight is not None:
-        pull = (m * rows.prox) * backend.cast(batch.previous_weight, dtype)
-    penalty = m * (rows.ridge + rows.prox)
-    features, targets = centred(rows.features, not hurried), centred(rows.targets, True)
-    return Problem(backend, spec, rows, features, targets, root, averager, penalty, pull)
+def factorise(backend: Backend, Sigma_S: Array, ridge: Array | float) -> Factor:
+    """λI + Σ_S = LLᵀ, written over Σ_S."""
+    variance = backend.detach(backend.diagonal(Sigma_S))
+    L, succeeded = backend.cholesky(backend.add_to_diagonal(Sigma_S, ridge))
+    return Factor(partial(backend.cholesky_solve, L), variance, ridge, succeeded)
+
+
+def solve_weight(
+    backend: Backend, Sigma_S: Array, C_S: Array, ridge: Array | float
+) -> tuple[Array, Factor]:
+    """W_S, and the factor, with which its error is estimated and refined."""
+    factor = factorise(backend, Sigma_S, ridge)
+    return factor.solve(C_S), factor
+
+
+def solve_bias(backend: Backend, mean_z: Array, mean_y: Array, W_S: Array) -> Array:
+    """b_S."""
+    return backend.gemm(mean_z, W_S, -1.0, mean_y)
+
+
+def residual(backend: Backend, Z_S: Array, Y_S: Array, W_S: Array) -> Array:
+    """R_S."""
+    return backend.gemm(Z_S, W_S, 1.0, Y_S, -1.0)
+
+
+def value(backend: Backend, misfit: Array, norm: Array, ridge: Array | float) -> Array:
+    """h_S, from the misfit ‖R_S‖²/2m and the norm ‖W_S‖²."""
+    return backend.add_scaled(misfit, ridge / 2, norm)
+
+
+def feature_gradient(S: Sample, R_S: Array, W_S: Array, over: Array | None = None) -> Array:
+    """∇h_S. It may be written `over` Z_S, if that is no longer needed, which halves the memory."""
+    if over is None:
+        return S.backend.gemm(S.weighted(R_S), W_S.mT, 1 / S.m)
+    return S.backend.matmul_over(over, S.weighted(R_S), W_S.mT / S.m)

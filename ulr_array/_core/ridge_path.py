@@ -1,114 +1,244 @@
 """The error of the ridge head on new rows, for many ridges from one eigendecomposition.
 
-With Σ = V S Vᵀ and F = (S + λ)⁻¹, the head is W = V F VᵀC. Leaving row i out scales its residual
-by 1/(1 − h_i), where h_i = w_i(1 + p_iᵀF p_i), p_i = Vᵀ(z_i − mean z), and w_i is the row's share
-of the weight. The 1 is the intercept's. Generalised cross-validation puts the mean of h in place
-of each h_i, and so needs only moments.
+Let V make both VᵀΣV = diag(a) and VᵀV = diag(b) diagonal, and let F = (a + λb)⁻¹. Then the head is
+W = V F VᵀC. Leaving row i out scales its residual by 1/(1 − h_i), where h_i = w_i(1 + p_iᵀF p_i),
+p_i = Vᵀ(z_i − E[z]), and w_i is the row's share of the weight. The 1 is the intercept's.
+Generalised cross-validation puts the mean of h in place of each h_i, and so needs only moments.
+
+Σ's own eigenvectors serve for ridges that are not far below its largest eigenvalue. Smaller ridges
+matter when one column is in large units, and rounding would hide them. So for those, factorise
+Σ + sI = LLᵀ, which no column's units disturb, and let L⁻¹L⁻ᵀ = Q diag(b) Qᵀ. Then V = L⁻ᵀQ and
+a = 1 − sb, and F is accurate to ε·s/λ for every λ up to the shift s.
 
 With no more rows than features, residual and 1 − h both vanish with λ. So there they come from
-AAᵀ/m = Q S Qᵀ, through M = Q λF Qᵀ: the residuals are MB, and 1 − h is M's diagonal.
+Z_S Z_Sᵀ/m = Q diag(a) Qᵀ, through M = Q λF Qᵀ: the residuals are MY_S, and 1 − h is M's diagonal.
 
-Every score is a mean of ‖error‖²/2, with one entry for each ridge.
+Every score is a mean of ‖error‖²/2.
 """
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
 
-from ulr_array._api.moments import chunks
-from ulr_array._backends import Array, Backend
+from ulr_array._backends import Array, Backend, DType
 from ulr_array._core.batch import Batch, BatchSpec
-from ulr_array._core.moments import Moments
-from ulr_array._core.ridge import centre
+from ulr_array._core.dtypes import limits, varies
+from ulr_array._core.factor import column_variances
+from ulr_array._core.gather import chunks
+from ulr_array._core.moments import Moments, about
+from ulr_array._core.problem import Problem
 from ulr_array._core.rows import prepare
 
+_RESOLUTION = 16  # eigenvalues are known to about this many roundings of the largest
+_GROUP_ENTRIES = 1 << 18  # of the errors that are held at once
 
-class Primal(NamedTuple):
+
+class Score(NamedTuple):
+    value: float  # NaN if rounding hides the ridge
+    rounding: float = 0.0  # how much of it may be rounding
+
+
+class Spectrum(NamedTuple):
     stats: Moments  # about the origin, if there is no intercept
-    values: Array  # S, (d,), ascending
     vectors: Array  # V
+    a: Array  # (d, 1)
+    b: Array
+
+    def filters(self, ridges: Array) -> Array:
+        """F for each ridge, (d, ridges)."""
+        return 1 / (self.a + self.b * ridges)
+
+    def rotated(self) -> Array:
+        return self.vectors.mT @ self.stats.cross_covariance
+
+    def variances(self, backend: Backend) -> Array:
+        """‖Dv‖² for each vector, (1, d), where D² is Σ's diagonal. Rounding is in proportion."""
+        return backend.diagonal(self.stats.covariance).mT @ (self.vectors * self.vectors)
 
 
-class Dual(NamedTuple):
-    targets: Array  # B
-    values: Array  # S, ascending, without the direction that centring removes
-    vectors: Array  # Q
+# The scores of some ridges, and their rounding.
+Scorer: TypeAlias = Callable[[Spectrum, Array], tuple[Array, Array]]
 
 
-def _decompose(backend: Backend, matrix: Array) -> tuple[Array, Array]:
-    values, vectors = backend.xp.linalg.eigh(matrix)
-    return backend.xp.maximum(values, backend.xp.zeros_like(values)), vectors
+def _floats(backend: Backend, x: Array) -> list[float]:
+    return [float(entry) for entry in backend.to_numpy(x)]
 
 
-def primal_spectrum(backend: Backend, stats: Moments) -> Primal:
-    return Primal(stats, *_decompose(backend, stats.covariance))
+def _groups(count: int, entries: int) -> Iterator[slice]:
+    """Runs of ridges that bound the memory of work with this many entries for each."""
+    size = max(1, _GROUP_ENTRIES // entries)
+    return (slice(i, min(i + size, count)) for i in range(0, count, size))
 
 
-def dual_spectrum(backend: Backend, spec: BatchSpec, batch: Batch, dtype: Array) -> Dual:
+def least_plain_ridge(backend: Backend, dtype: DType, largest: float) -> float:
+    """Down to which an eigendecomposition, with this largest eigenvalue, scores ridges well."""
+    return max(100 * _RESOLUTION * limits(backend, dtype).eps, 1e-9) * largest
+
+
+def _finest_variance(backend: Backend, mean: Array, variance: Array, dtype: DType) -> float:
+    """The least of any column that varies, or infinity."""
     xp = backend.xp
-    problem = centre(backend, spec, batch, prepare(backend, spec, batch, dtype), dtype, False)
-    kernel = problem.a @ problem.a.mT / spec.rows
-    if not spec.intercept:
-        return Dual(problem.b, *_decompose(backend, kernel))
-    # Lifted above all the others, that direction comes last.
-    lift = 2 * backend.total(backend.diagonal(kernel))
-    lift = xp.where(lift > 0, lift, lift + 1) * spec.rows
-    values, vectors = _decompose(backend, kernel + lift * problem.averager.mT * problem.averager)
-    return Dual(problem.b, values[:-1], vectors[:, :-1])
+    counted = varies(backend, mean, variance, dtype)
+    return float(xp.min(xp.where(counted, variance, xp.full_like(variance, math.inf))))
 
 
-def _rotated_heads(path: Primal, ridges: Array) -> Array:
-    """VᵀW for each ridge, (ridges, d, k)."""
-    rotated = path.vectors.mT @ path.stats.cross_covariance
-    return rotated / (path.values + ridges[:, None])[..., None]
+class PrimalPath:
+    """Scores ridges from moments. Reads on the host."""
+
+    def __init__(self, backend: Backend, stats: Moments, scorer: Scorer) -> None:
+        self._backend, self._stats, self._scorer = backend, stats, scorer
+        values, vectors = backend.xp.linalg.eigh(stats.covariance)
+        values = backend.clip(values, low=0.0)[:, None]
+        self._plain = Spectrum(stats, vectors, values, backend.xp.ones_like(values))
+        self.dtype, self.largest = values.dtype, float(values[-1, 0]) or 1.0
+        variance, given = (
+            backend.diagonal(stats.covariance)[:, 0],
+            getattr(backend.xp, stats.feature_dtype),
+        )
+        self.finest = _finest_variance(backend, stats.feature_mean, variance, given)
+        self.target_size = float(backend.xp.sum(stats.target_variance))
+
+    def _shifted(self, shift: float) -> Spectrum | None:
+        backend, xp = self._backend, self._backend.xp
+        lower, succeeded = backend.cholesky(
+            backend.add_to_diagonal(self._stats.covariance + 0, shift)
+        )
+        if backend.anywhere(~succeeded):
+            return None
+        inverse = xp.linalg.inv(xp.triu(lower.mT))
+        squared = inverse.mT @ inverse
+        if backend.anywhere(~xp.isfinite(squared)):
+            return None
+        b, rotation = xp.linalg.eigh(squared)
+        b = backend.clip(b, low=0.0)[:, None]
+        return Spectrum(self._stats, inverse @ rotation, backend.clip(1 - shift * b, low=0.0), b)
+
+    def _score(self, spectrum: Spectrum | None, grid: list[float]) -> dict[float, Score]:
+        if spectrum is None or not grid:
+            return dict.fromkeys(grid, Score(math.nan))
+        backend, ridges = self._backend, self._backend.asarray(grid, self.dtype)
+        scores, rounding = self._scorer(spectrum, ridges)
+        if spectrum is not self._plain:
+            gains = spectrum.variances(backend).mT * spectrum.filters(ridges)
+            level = _RESOLUTION * limits(backend, self.dtype).eps * gains.shape[0] ** 0.5
+            resolved = level * backend.xp.max(gains, axis=0) < 1
+            scores = backend.xp.where(resolved, scores, backend.xp.full_like(scores, math.nan))
+        return dict(
+            zip(grid, map(Score, _floats(backend, scores), _floats(backend, rounding)), strict=True)
+        )
+
+    def scores(self, grid: list[float]) -> list[Score]:
+        least = least_plain_ridge(self._backend, self.dtype, self.largest) / 2
+        least -= float(self._plain.a[0, 0])
+        found = self._score(self._plain, [ridge for ridge in grid if ridge >= least])
+        while left := [ridge for ridge in grid if ridge not in found]:
+            shift = max(left)
+            least = shift * limits(self._backend, self.dtype).eps ** 0.5
+            found |= self._score(self._shifted(shift), [ridge for ridge in left if ridge >= least])
+        return [found[ridge] for ridge in grid]
 
 
-def generalised(backend: Backend, path: Primal, ridges: Array, intercept: bool) -> Array:
-    xp, stats, shifted = backend.xp, path.stats, path.values + ridges[:, None]
-    sizes = xp.sum(_rotated_heads(path, ridges) ** 2, axis=-1)
-    misfit = xp.sum(stats.target_variance) - xp.sum(sizes * (shifted + ridges[:, None]), axis=-1)
-    # Under the rounding of that difference a misfit says nothing.
-    rounding = 8 * xp.finfo(misfit.dtype).eps * (xp.sum(sizes, axis=-1) * path.values[-1])
-    misfit = xp.maximum(misfit, xp.zeros_like(misfit)) + rounding
-    free = 1 - (xp.sum(path.values / shifted, axis=-1) + int(intercept)) * stats.concentration
-    return xp.where(free > 0, misfit / (2 * free * free), xp.full_like(free, xp.inf))
+class DualPath:
+    """Scores ridges by leaving one out, for no more rows than features. Reads on the host."""
+
+    def __init__(self, problem: Problem) -> None:
+        S, Z_S = problem.S, problem.features.values
+        backend, xp = S.backend, S.backend.xp
+        self._backend, self._targets, self.dtype = backend, problem.targets.values, S.dtype
+        variance = column_variances(backend, Z_S, S.m)[:, 0]
+        self.finest = _finest_variance(
+            backend, problem.means()[0][0, :], variance, problem.spec.dtype
+        )
+        self.target_size = float(backend.squared_norm(self._targets)[0, 0]) / S.m
+        total = float(xp.sum(variance)) or 1.0
+        if (
+            S.intercept
+        ):  # lifted above all the others, the direction that centring removes comes last
+            Z_S = xp.concat([Z_S, S.weighted(xp.full_like(Z_S[:, :1], (2 * total) ** 0.5))], axis=1)
+        resolution = _RESOLUTION * limits(backend, S.dtype).eps
+        if self.finest > 100 * least_plain_ridge(backend, S.dtype, total):
+            values, vectors = xp.linalg.eigh(Z_S @ Z_S.mT / S.m)
+        else:  # the SVD does not square the ratio of the columns' units
+            left, singular, _ = xp.linalg.svd(Z_S, full_matrices=False)
+            values, vectors, resolution = (
+                xp.flip(singular) ** 2 / S.m,
+                xp.flip(left, axis=1),
+                resolution**2,
+            )
+        kept = S.m - S.intercept
+        self._values, self._vectors = backend.clip(values[:kept], low=0.0), vectors[:, :kept]
+        self.largest = float(self._values[-1]) or 1.0
+        self._least = resolution * self.largest - float(self._values[0])
+
+    def scores(self, grid: list[float]) -> list[Score]:
+        backend, Q, found = self._backend, self._vectors, []
+        ridges, rotated, squares = backend.asarray(grid, self.dtype), Q.mT @ self._targets, Q * Q
+        for group in _groups(len(grid), math.prod(self._targets.shape)):
+            # M without its factor λ, which cancels.
+            filters = 1 / (self._values + ridges[group, None])[..., None]
+            errors = (Q @ (filters * rotated)) / (squares @ filters)
+            found += _floats(backend, backend.squared_norm(errors)[:, 0, 0] / (2 * Q.shape[0]))
+        return [
+            Score(x if ridge > self._least else math.nan)
+            for ridge, x in zip(grid, found, strict=True)
+        ]
 
 
-def held_out(backend: Backend, path: Primal, ridges: Array, held: Moments) -> Array:
-    xp, weights = backend.xp, path.vectors @ _rotated_heads(path, ridges)
-    drift = (held.feature_mean - path.stats.feature_mean)[None, :]
-    missed = drift @ weights - (held.target_mean - path.stats.target_mean)
-    spread = backend.total(weights * (held.covariance @ weights - 2 * held.cross_covariance))
-    scores = (spread + backend.total(missed * missed))[:, 0, 0] + xp.sum(held.target_variance)
-    return xp.maximum(scores, xp.zeros_like(scores)) / 2
+def _rounding(backend: Backend, spectrum: Spectrum, coefficients: Array) -> Array:
+    """Of a misfit that is a difference of moments, given the head's size along each vector."""
+    terms = (spectrum.variances(backend) @ coefficients)[0, :]
+    return (8 * limits(backend, terms.dtype).eps) * (
+        terms + backend.xp.sum(spectrum.stats.target_variance)
+    )
+
+
+def generalised(
+    backend: Backend, intercept: bool, spectrum: Spectrum, ridges: Array
+) -> tuple[Array, Array]:
+    xp, (stats, _, a, b), filters = backend.xp, spectrum, spectrum.filters(ridges)
+    sizes = backend.row_sums(spectrum.rotated() ** 2) * filters * filters
+    misfit = xp.sum(stats.target_variance) - xp.sum(sizes * (a + 2 * b * ridges), axis=0)
+    rounding = _rounding(backend, spectrum, sizes)  # under which a misfit says nothing
+    free = 1 - (xp.sum(a * filters, axis=0) + int(intercept)) * stats.concentration
+    scores = (backend.clip(misfit, low=0.0) + rounding) / (2 * free * free)
+    return xp.where(free > 0, scores, xp.full_like(free, math.inf)), rounding / (2 * free * free)
+
+
+def held_out(
+    backend: Backend, held: Moments, spectrum: Spectrum, ridges: Array
+) -> tuple[Array, Array]:
+    xp, (stats, V, _, _), filters = backend.xp, spectrum, spectrum.filters(ridges)
+    held = about(held, stats.feature_mean, stats.target_mean)
+    rotated = spectrum.rotated()
+    quadratic = (V.mT @ held.covariance @ V) * (rotated @ rotated.mT)
+    linear = backend.row_sums(rotated * (V.mT @ held.cross_covariance))
+    misfit = xp.sum(filters * (quadratic @ filters - 2 * linear), axis=0) + xp.sum(
+        held.target_variance
+    )
+    rounding = _rounding(backend, spectrum, backend.row_sums(rotated**2) * filters * filters)
+    return (backend.clip(misfit, low=0.0) + rounding) / 2, rounding / 2
 
 
 def leave_one_out(
-    backend: Backend, path: Primal, ridges: Array, spec: BatchSpec, batch: Batch
-) -> Array:
-    xp, stats, count, k = backend.xp, path.stats, ridges.shape[0], spec.outputs
-    dtype = stats.covariance.dtype
-    heads = xp.reshape(xp.permute_dims(_rotated_heads(path, ridges), (1, 2, 0)), (-1, k * count))
-    filters = 1 / (path.values[:, None] + ridges)
+    backend: Backend, spec: BatchSpec, batch: Batch, spectrum: Spectrum, ridges: Array
+) -> tuple[Array, Array]:
+    xp, stats, d, k = backend.xp, spectrum.stats, spec.width, spec.outputs
+    dtype, filters, rotated = ridges.dtype, spectrum.filters(ridges), spectrum.rotated()
     scores = xp.zeros_like(ridges)
-    for i in chunks(backend, spec, spec.width + k * count):
-        part = batch._replace(features=batch.features[i, :], targets=batch.targets[i, :])
-        part = part._replace(weights=None if batch.weights is None else batch.weights[i, :])
+    for part in chunks(backend, spec, batch, 4 * (d + k)):
         rows = prepare(backend, spec, part, dtype)
-        shares = (1 if part.weights is None else backend.cast(part.weights, dtype)) / (
-            stats.total_weight
-        )
-        rotated = (backend.cast(rows.features, dtype) - stats.feature_mean) @ path.vectors
-        targets = backend.cast(rows.targets, dtype) - stats.target_mean
-        errors = backend.subtract_from(
-            xp.reshape(rotated @ heads, (-1, k, count)), targets[..., None]
-        )
-        free = 1 - shares * (int(spec.intercept) + (rotated * rotated) @ filters)
-        squares = backend.column_dots(errors, errors)[:, 0, :]
-        scores = scores + xp.sum(shares * squares / (free * free), axis=0)
-    return scores / 2
-
-
-def dual_leave_one_out(backend: Backend, path: Dual, ridges: Array) -> Array:
-    # M without its factor λ, which cancels.
-    xp, q, filters = backend.xp, path.vectors, 1 / (path.values + ridges[:, None])[..., None]
-    errors = (q @ (filters * (q.mT @ path.targets))) / ((q * q) @ filters)
-    return xp.sum(errors * errors, axis=(-2, -1)) / (2 * q.shape[0])
+        shares = (
+            1 if part.weights is None else backend.cast(part.weights, dtype)
+        ) / stats.total_weight
+        projected = rows.features_from(stats.feature_mean) @ spectrum.vectors
+        targets = (rows.targets - stats.target_mean)[..., None]
+        squares = []
+        for group in _groups(ridges.shape[0], max(d, targets.shape[0] // 8) * k):
+            heads = xp.reshape(rotated[..., None] * filters[:, None, group], (d, -1))
+            errors = backend.subtract_from(
+                xp.reshape(projected @ heads, (*targets.shape[:2], -1)), targets
+            )
+            squares.append(backend.column_dots(errors, errors)[:, 0, :])
+        free = 1 - shares * (int(spec.intercept) + (projected * projected) @ filters)
+        scores = scores + xp.sum(shares * xp.concat(squares, axis=1) / (free * free), axis=0)
+    return scores / 2, xp.zeros_like(scores)

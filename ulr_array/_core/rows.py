@@ -1,6 +1,6 @@
 """A batch's rows as floating-point numbers, and what is wrong with their values.
 
-Bad values are found in two ways. `prepare` reads nothing on the host: it gives a verdict as an
+Bad values are found in two ways. `prepare` reads nothing on the host: it gives `valid` as an
 array, and lets NaN and infinity spread to the error estimate, which costs no pass over the data.
 `raise_for_values` runs only after a solve has failed, and names the cause.
 """
@@ -19,6 +19,11 @@ class Rows(NamedTuple):
     ridge: Array | float
     prox: Array | float
     valid: Array | bool  # (1, 1)
+    remainder: Array | None  # what float64 could not hold of 64-bit integer features
+
+    def features_from(self, origin: Array) -> Array:
+        moved = self.features - origin
+        return moved if self.remainder is None else moved + self.remainder
 
 
 def label_indices(backend: Backend, labels: Array) -> Array:
@@ -35,6 +40,12 @@ def is_held(backend: Backend, strength: Array | float, dtype: DType) -> Array | 
     return backend.xp.reshape((strength == 0) | (backend.cast(strength, dtype) >= least), (1, 1))
 
 
+def _remainder(backend: Backend, integers: Array, rounded: Array) -> Array:
+    """`integers − rounded`, exactly. It is small, so their last 16 bits decide it."""
+    last_bits = backend.cast(backend.cast(integers, backend.xp.int64) % 2**16, rounded.dtype)
+    return (last_bits - rounded % 2**16 + 2**15) % 2**16 - 2**15
+
+
 def prepare(backend: Backend, spec: BatchSpec, batch: Batch, dtype: DType) -> Rows:
     """Cast, normalise the weights, blank the rows of zero weight and expand labels."""
     xp = backend.xp
@@ -44,21 +55,24 @@ def prepare(backend: Backend, spec: BatchSpec, batch: Batch, dtype: DType) -> Ro
         return backend.cast(x, wider(backend, dtype, float_dtype(backend, "", x)))
 
     features, targets, weights = widened(batch.features), batch.targets, batch.weights
-    verdicts = []
+    checks, remainder = [], None
+    from_integers = is_integer(backend, batch.features)
+    if from_integers and features.dtype == xp.float64 and xp.iinfo(batch.features.dtype).bits > 32:
+        remainder = _remainder(backend, batch.features, features)
     if weights is not None:
         weights = widened(weights)
         live = weights != 0
-        verdicts.append(backend.everywhere(weights >= 0))
+        checks.append(backend.everywhere(weights >= 0))
         weights = weights / backend.column_max(weights)
         weights = weights * (spec.rows / backend.all_reduce_sum(backend.total(weights)))
         weights = backend.cast(weights, dtype)
         features = xp.where(live, features, xp.zeros_like(features[..., :1, :1]))
         targets = xp.where(live, targets, xp.zeros_like(targets[..., :1, :1]))
-    if features.dtype == xp.float32 and is_integer(backend, batch.features):
-        verdicts.append(backend.everywhere(xp.abs(features) < 2.0**24))  # held exactly
+    if features.dtype == xp.float32 and from_integers:
+        checks.append(backend.everywhere(xp.abs(features) < 2.0**24))  # held exactly
     if spec.has_labels:
         labels = label_indices(backend, targets)
-        verdicts.append(backend.everywhere((labels >= 0) & (labels < spec.outputs)))
+        checks.append(backend.everywhere((labels >= 0) & (labels < spec.outputs)))
         classes = xp.arange(spec.outputs, dtype=labels.dtype, device=backend.device)
         # Built class by class: comparing along the long axis is several times faster.
         targets = backend.cast(labels.mT == classes[:, None], dtype).mT
@@ -66,14 +80,14 @@ def prepare(backend: Backend, spec: BatchSpec, batch: Batch, dtype: DType) -> Ro
         targets = widened(targets)
 
     if batch.previous_weight is not None:  # which may be large enough to make any pull count
-        verdicts.append(is_held(backend, batch.prox, dtype))
+        checks.append(is_held(backend, batch.prox, dtype))
     strengths = []
     for strength in (batch.ridge, batch.prox):
         if not isinstance(strength, float):
             strength = xp.reshape(backend.cast(strength, dtype), (1, 1))
-            verdicts.append(strength >= 0)
+            checks.append(strength >= 0)
         strengths.append(strength)
     valid: Array = True
-    for verdict in verdicts:
-        valid = verdict & valid
-    return Rows(features, targets, weights, strengths[0], strengths[1], valid)
+    for check in checks:
+        valid = check if valid is True else check & valid
+    return Rows(features, targets, weights, strengths[0], strengths[1], valid, remainder)

@@ -1,7 +1,7 @@
-"""AᵀX with far less than ordinary rounding, for X whose columns are centred.
+"""Z_SᵀX/m with far less than ordinary rounding, for X whose columns are centred.
 
-At the solution AᵀR nearly cancels. Its rounding, and that of A itself, reach the head multiplied
-by the square of the condition number, whichever factorisation is used. Both can be avoided.
+At the solution Z_SᵀR_S nearly cancels. Its rounding, and that of Z_S itself, reach the head times
+the square of the condition number, whichever factorisation is used. Both can be avoided.
 
 Round each column of two matrices to b bits below its largest entry, where 2b + log₂ m bits fit
 in the arithmetic. Every partial sum in the product of those high parts is then exact, and the
@@ -10,11 +10,10 @@ enter as Z − pivot, with the error of that subtraction recovered and added to 
 """
 
 import math
-from collections.abc import Callable
 
 from ulr_array._backends import Array, Backend
 from ulr_array._core.dtypes import limits
-from ulr_array._core.ridge import Problem
+from ulr_array._core.problem import Problem
 
 
 def _split(backend: Backend, x: Array, bits: int) -> tuple[Array, Array]:
@@ -28,31 +27,42 @@ def _split(backend: Backend, x: Array, bits: int) -> tuple[Array, Array]:
     return high, x - high
 
 
-def transposed_product(problem: Problem, split: bool) -> tuple[Callable[[Array], Array], float]:
-    """Return the map X → AᵀX, and its rounding as a fraction of the ordinary product's."""
-    backend, dtype = problem.backend, problem.a.dtype
-    if not split:
-        return lambda x: backend.all_reduce_sum(backend.matmul(problem.a.mT, x)), 1.0
-    xp, (_, pivot, offset) = backend.xp, problem.features
-    digits = -math.log2(limits(backend, dtype).eps)
-    bits = max(1, int((digits - math.log2(problem.spec.rows)) / 2))
-    features = problem.rows.features
-    shifted = features if pivot is None else features - pivot
-    high, low = _split(backend, shifted, bits)
-    if pivot is not None:
-        fixed, shifted = backend.detach(features), backend.detach(shifted)
-        taken = fixed - shifted  # Knuth's two-sum
-        low = low + ((fixed - (shifted + taken)) + (taken - pivot))
-    high, low = backend.cast(high, dtype).mT, backend.cast(low, dtype).mT
+def rounding_of_sum(x: Array, y: Array, rounded: Array) -> Array:
+    """`x + y − rounded` exactly, where `rounded` is `x + y` as computed: Knuth's two-sum."""
+    taken = rounded - x
+    return (x - (rounded - taken)) + (y - taken)
 
-    def transposed(x: Array) -> Array:
-        x = problem.weighted(x)
-        x_high, x_low = _split(backend, x, bits)
-        product = high @ x_high + (high @ x_low + low @ x)
-        if offset is None:
-            return product
-        sums = xp.sum(x_high, axis=-2, keepdims=True) + xp.sum(x_low, axis=-2, keepdims=True)
-        return product - offset.mT * sums
 
-    # A column's largest entry, which sets the split, may be well above its typical one.
-    return transposed, min(1.0, 2.0 ** (3 - bits))
+class SplitProduct:
+    """Its `rounding` is its error as a fraction of the ordinary product's."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._S, (_, pivot, self._offset) = problem.S, problem.features
+        backend, dtype, features = problem.S.backend, problem.S.dtype, problem.rows.features
+        digits = -math.log2(limits(backend, dtype).eps)
+        self._bits = max(1, int((digits - math.log2(problem.S.m)) / 2))
+        # A column's largest entry, which sets the split, may be well above its typical one.
+        self.rounding = min(1.0, 2.0 ** (3 - self._bits))
+        shifted = features if pivot is None else features - pivot
+        high, low = _split(backend, shifted, self._bits)
+        if pivot is not None:
+            low = low + rounding_of_sum(backend.detach(features), -pivot, backend.detach(shifted))
+        if pivot is not None and problem.rows.remainder is not None:
+            low = low + problem.rows.remainder
+        self._high, self._low = backend.cast(high, dtype).mT, backend.cast(low, dtype).mT
+
+    def sums(self, x: Array) -> tuple[Array, Array]:
+        """Z_SᵀX, as an exact part and the small rest."""
+        x = self._S.weighted(x)
+        x_high, x_low = _split(self._S.backend, x, self._bits)
+        rest = self._high @ x_low + self._low @ x
+        if self._offset is not None:
+            total = sum(
+                self._S.backend.xp.sum(part, axis=-2, keepdims=True) for part in (x_high, x_low)
+            )
+            rest = rest - self._offset.mT * total
+        return self._high @ x_high, rest
+
+    def cross_covariance(self, x: Array) -> Array:
+        exact, rest = self.sums(x)
+        return (exact + rest) / self._S.m

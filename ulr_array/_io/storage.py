@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ulr_array._api.moments import no_rows
 from ulr_array._backends import Backend, backend_of, get_backend
 from ulr_array._core.batch import BatchSpec
 from ulr_array._core.dtypes import is_float, widest
+from ulr_array._core.gather import no_rows
 from ulr_array._core.head import Head
 from ulr_array._core.losses import Loss
 from ulr_array._core.moments import Moments

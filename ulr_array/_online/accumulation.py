@@ -8,9 +8,10 @@ one at a time, each scaled by its share of the weight.
 import functools
 
 from ulr_array._accuracy.fallback import warn
-from ulr_array._api.moments import gather, is_sound
+from ulr_array._api.moments import is_sound
 from ulr_array._api.validation import raise_for_values, weighted
 from ulr_array._backends import Array, Backend
+from ulr_array._core.gather import gather
 from ulr_array._core.moments import Moments, all_reduce_moments, merged
 from ulr_array._online import step
 from ulr_array._online.state import HeadState

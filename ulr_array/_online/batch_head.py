@@ -15,10 +15,10 @@ release it.
 
 from dataclasses import replace
 
-from ulr_array._backends import Array, Backend, DType
+from ulr_array._backends import Backend
 from ulr_array._core.batch import BatchSpec
 from ulr_array._core.dtypes import limits
-from ulr_array._core.probes import probe_matrix
+from ulr_array._core.probes import probe_signs
 from ulr_array._online import system, tuning
 from ulr_array._online.recursive_least_squares import Move, Proposal
 from ulr_array._online.state import HeadState
@@ -34,10 +34,6 @@ _PROBES = 8
 _NEAR, _LOOK_EVERY = 3.0, 8
 
 
-def _signs(backend: Backend, d: int, dtype: DType) -> Array:
-    return backend.xp.sign(probe_matrix(backend, d, _PROBES, dtype))
-
-
 def prefer_batch_head(
     backend: Backend, spec: BatchSpec, move: Move, batch: Summary, other: Proposal, state: HeadState
 ) -> tuple[Proposal, HeadState]:
@@ -48,17 +44,20 @@ def prefer_batch_head(
     due = (xp.exp(past.batch_error) < _NEAR * allowed) | (past.steps % _LOOK_EVERY == 0)
     if backend.is_known_true(~due):
         return other, state
-    energy, damping = backend.diagonal(batch.covariance), settings.prox or 0.0
+    variance, damping = backend.diagonal(batch.covariance), settings.prox or 0.0
     relative = xp.where(past.steps == 0, xp.full_like(move.scale, _FIRST_RIDGE), past.batch_ridge)
-    least = system.least_diagonal(backend, spec, energy)
+    least = system.least_diagonal(backend, spec, variance)
     ridge = xp.maximum(relative * move.scale, least)
     ridge = ridge if settings.ridge is None else xp.full_like(ridge, settings.ridge)
-    probes, slope = backend.constant(_signs, d, ridge.dtype), batch.slope + ridge * past.weight
+    probes, slope = (
+        backend.constant(probe_signs, d, _PROBES, ridge.dtype),
+        batch.slope + ridge * past.weight,
+    )
     solved, accurate = system.solve(
         backend,
         spec,
         batch.covariance,
-        energy,
+        variance,
         ridge + damping,
         least,
         xp.concat([-slope, probes], axis=1),
@@ -69,10 +68,12 @@ def prefer_batch_head(
 
     # γ = d − λ·tr (Σ + λ)⁻¹, and the probes estimate the trace.
     unused = (ridge + damping) * xp.sum(probes * solved[:, k:]) / _PROBES
-    per_row = xp.clip((d + int(spec.intercept) - unused) / batch.rows, min=1e-9, max=0.999)
+    per_row = backend.clip((d + int(spec.intercept) - unused) / batch.rows, low=1e-9, high=0.999)
     fall = xp.sum(step * (ridge * weight + damping * step - batch.slope))
     misfit = batch.misfit - xp.sum(batch.level_slope**2) - fall
-    noise = xp.clip(misfit / (1 - per_row) ** 2 / (batch.target_size + tiny), min=1e-16, max=1e3)
+    noise = backend.clip(
+        misfit / (1 - per_row) ** 2 / (batch.target_size + tiny), low=1e-16, high=1e3
+    )
     noise = xp.where(accurate, noise, xp.ones_like(noise))
     per_row = xp.where(accurate, per_row, xp.ones_like(per_row))
     error = tuning.smoothed(backend, past, past.batch_error, xp.log(noise * per_row))
@@ -81,7 +82,7 @@ def prefer_batch_head(
     own = Proposal(batch.mean, weight, at_mean, penalty, other.reliable)
     picked = Proposal(*[xp.where(chosen, x, y) for x, y in zip(own, other, strict=True)])
     relative = xp.sqrt(relative * _RIDGE_SHARE * noise * d / batch.rows)
-    relative = xp.clip(relative, min=_LEAST_RIDGE)
+    relative = backend.clip(relative, low=_LEAST_RIDGE)
     relative, error = (
         xp.where(due, relative, past.batch_ridge),
         xp.where(due, error, past.batch_error),

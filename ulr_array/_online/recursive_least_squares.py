@@ -70,11 +70,11 @@ def plan_move(backend: Backend, spec: BatchSpec, state: HeadState, batch: Summar
     mass, apart = kept + added, batch.mean - state.mean
     between = (kept * added / mass * apart)[:, None] * apart
     covariance = (1 - a) * state.covariance + a * batch.covariance + between
-    energy = backend.diagonal(covariance)
+    variance = backend.diagonal(covariance)
     scale = xp.mean(backend.diagonal(state.covariance)) / state.mass
-    scale = xp.where(scale > 0, scale, xp.mean(energy) / mass)
+    scale = xp.where(scale > 0, scale, xp.mean(variance) / mass)
 
-    least = system.least_diagonal(backend, spec, energy)
+    least = system.least_diagonal(backend, spec, variance)
     ridge = choice.ridge * scale if settings.ridge is None else xp.full_like(a, settings.ridge)
     if settings.prox is None:
         damping = xp.maximum(choice.damping * scale, least - ridge)
@@ -84,7 +84,9 @@ def plan_move(backend: Backend, spec: BatchSpec, state: HeadState, batch: Summar
     pull = ridge - (1 - a) * state.ridge
     slope = a * (batch.slope + (kept / mass * apart)[:, None] * batch.level_slope)
     slope = slope + pull * state.weight
-    step, reliable = system.solve(backend, spec, covariance, energy, ridge + damping, least, -slope)
+    step, reliable = system.solve(
+        backend, spec, covariance, variance, ridge + damping, least, -slope
+    )
     level = -(a / mass) * batch.level_slope
     fall = -xp.sum(slope * step) - a * xp.sum(batch.level_slope * level)
 

@@ -9,6 +9,7 @@ from ulr_array._api.select_ridge import score_moments
 from ulr_array._api.stream import Part, Stream
 from ulr_array._backends import Array, Backend
 from ulr_array._checks import check_amount
+from ulr_array._core.dtypes import varies
 from ulr_array._core.head import Head
 from ulr_array._core.moments import Moments, about_origin
 from ulr_array._online import tuning
@@ -58,7 +59,17 @@ def _choose_ridge(backend: Backend, state: HeadState, stats: Moments) -> float:
     intercept, d = state.settings.intercept, state.weight.shape[0]
     if state.settings.is_squared and stats.concentration < 1:
         return score_moments(stats, None, None, intercept).best
-    spread = (stats if intercept else about_origin(stats)).covariance
-    scale = float(backend.xp.mean(backend.diagonal(spread))) or 1.0
+    scale = _typical_variance(backend, stats if intercept else about_origin(stats))
     unit = float(state.noise) or 1.0
     return unit * min(tuning.NEWTON_RIDGE, d * float(stats.concentration)) * scale
+
+
+def _typical_variance(backend: Backend, stats: Moments) -> float:
+    """The columns' mean variance, in which none counts for over ten times their upper quartile."""
+    xp, variance = backend.xp, backend.diagonal(stats.covariance)[:, 0]
+    counted = varies(backend, stats.feature_mean, variance, getattr(xp, stats.feature_dtype))
+    ranked = xp.sort(variance[counted])
+    if ranked.shape[0] == 0:
+        return 1.0
+    quartile = float(ranked[3 * (ranked.shape[0] - 1) // 4])
+    return float(xp.mean(backend.clip(variance, high=10 * quartile)))

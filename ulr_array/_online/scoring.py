@@ -15,6 +15,6 @@ def stored_loss(validated: Validated, name: str | Loss, weight: Array, bias: Arr
     weight, bias = (backend.cast(x, spec.dtype) for x in (weight, bias))
     with backend.full_precision():
         design, valid = design_of(backend, Plan(spec, spec.dtype, loss), batch)
-        predictions = design.inputs @ weight + bias
+        predictions = backend.gemm(design.inputs, weight, 1.0, bias)
         mean = design.mean(backend, loss.value(backend, predictions, design.targets))
     return (mean if valid is True else xp.where(valid, mean, xp.full_like(mean, math.nan)))[0, 0]

@@ -187,6 +187,6 @@ def with_head(backend: Backend, state: HeadState, head: Head) -> HeadState:
         weight=copied(head.weight, state.weight),
         bias=copied(head.bias, state.bias),
         lag=xp.zeros_like(state.lag),
-        span=xp.clip(state.span, min=_TRUSTED_BATCHES),
-        wanted_span=xp.clip(state.wanted_span, min=_TRUSTED_BATCHES),
+        span=backend.clip(state.span, low=_TRUSTED_BATCHES),
+        wanted_span=backend.clip(state.wanted_span, low=_TRUSTED_BATCHES),
     )

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ulr_array._accuracy.fallback import SolveResult
-from ulr_array._api.moments import moments_of_all
 from ulr_array._backends import Array, Backend, DType
 from ulr_array._core.batch import Batch, BatchSpec
 from ulr_array._core.dtypes import limits
+from ulr_array._core.gather import moments_of_all
 from ulr_array._core.losses import Custom, RowLoss
 from ulr_array._core.moments import Moments
 from ulr_array._core.newton.design import Design, build_design
@@ -95,7 +95,7 @@ def score_rows(backend: Backend, plan: Plan, design: Design, proposal: Proposal)
     data_loss = design.mean(backend, plan.loss.value(backend, predictions, design.targets))
     slopes = plan.loss.expand(backend, predictions, design.targets).gradient
     slopes = backend.cast(design.weighted(backend, slopes), spec.dtype)
-    grad = slopes @ backend.cast(weight / design.rows, spec.dtype).mT
+    grad = backend.gemm(slopes, backend.cast(weight / design.rows, spec.dtype).mT, 1.0)
     value = data_loss + proposal.penalty
     fits = xp.max(xp.abs(weight)) * xp.sqrt(1 + xp.abs(value)) < limits(backend, spec.dtype).largest
     return SolveResult(value, data_loss, grad, weight, bias[None, :], proposal.reliable & fits)

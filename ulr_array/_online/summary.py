@@ -7,10 +7,10 @@ For the squared loss c is 1 and the model is exact.
 
 from typing import NamedTuple
 
-from ulr_array._api.moments import moments_of_all
 from ulr_array._backends import Array, Backend
 from ulr_array._core.batch import BatchSpec
 from ulr_array._core.dtypes import limits
+from ulr_array._core.gather import moments_of_all
 from ulr_array._core.losses import Expansion, RowLoss
 from ulr_array._core.moments import Moments, about_origin
 from ulr_array._core.newton.design import Design
@@ -38,7 +38,7 @@ def of_moments(backend: Backend, state: HeadState, stats: Moments) -> Summary:
     level = stats.feature_mean @ state.weight + state.bias - stats.target_mean
     size = xp.sum(stats.target_variance)
     spread = size + xp.sum(state.weight * (slope - stats.cross_covariance))
-    misfit = xp.clip(spread, min=0.0) + xp.sum(level * level)
+    misfit = backend.clip(spread, low=0.0) + xp.sum(level * level)
     mass = stats.total_weight / stats.total_weight  # NaN if there are no rows
     rows = 1 / stats.concentration
     return Summary(rows, mass, stats.feature_mean, stats.covariance, slope, level, misfit, size)

@@ -63,8 +63,8 @@ def choose(backend: Backend, state: HeadState, batch: Summary, noise: Array) -> 
     per_row = state.weight.shape[0] / batch.rows
     ridge = NEWTON_RIDGE * noise
     if state.settings.is_squared:
-        ridge = xp.clip(noise * per_row / (1 + past), max=_RIDGE_CEILING)
-    damping = _DAMPING * noise * xp.clip(per_row, min=_LEAST_FEATURES_PER_ROW) / (1 + past)
+        ridge = backend.clip(noise * per_row / (1 + past), high=_RIDGE_CEILING)
+    damping = _DAMPING * noise * backend.clip(per_row, low=_LEAST_FEATURES_PER_ROW) / (1 + past)
     return Choice(past, ridge, damping)
 
 
@@ -79,8 +79,8 @@ def tune_memory(
     signal = along / (batch.misfit + tiny)
     size = signal * signal + _SIGNAL_DECAY * (state.lag_signal - signal * signal)
     unbiased = size / (1 - _SIGNAL_DECAY ** (backend.cast(state.steps, past.dtype) + 1))
-    push = xp.clip(signal / xp.sqrt(unbiased + tiny), min=-3.0, max=3.0)
+    push = backend.clip(signal / xp.sqrt(unbiased + tiny), low=-3.0, high=3.0)
     # A wish far beyond the batches yet seen would take long to unwind.
     wanted = xp.minimum(state.wanted_span, 2 * past + 1) * xp.exp(-_PACE * push)
     shortest = _SHORTEST if state.settings.is_squared else _SHORTEST_FOR_NEWTON
-    return xp.clip(wanted, min=shortest, max=_LONGEST), size
+    return backend.clip(wanted, low=shortest, high=_LONGEST), size

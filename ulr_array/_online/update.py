@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 from ulr_array._accuracy.fallback import SolveResult, arithmetic_dtypes, remedy, warn
 from ulr_array._accuracy.newton import Options, solve_newton
 from ulr_array._accuracy.squared import solve_squared
-from ulr_array._api.distributed import check_on_all_workers, validate_on_workers
+from ulr_array._api.distributed import diagnosis, validate_on_workers
 from ulr_array._api.objective import shape_like
-from ulr_array._api.validation import hand_over, raise_for_batch, validate_and_flatten
+from ulr_array._api.validation import hand_over, validate_and_flatten
 from ulr_array._backends import Array, Backend, Workers, backend_of
 from ulr_array._checks import check_flag
 from ulr_array._core.batch import Batch, BatchSpec
 from ulr_array._core.dtypes import is_float, is_integer
 from ulr_array._core.head import Head, Reduced
 from ulr_array._core.losses import Custom, row_loss
-from ulr_array._core.newton.step import SolverConfig, value_at
+from ulr_array._core.newton.step import NewtonConfig, value_at
 from ulr_array._online.state import TUNING, HeadState, mapped
 from ulr_array._online.step import Plan, conclude, tuned_step
 
@@ -145,7 +145,7 @@ def advance(validated: Validated, state: HeadState, check: bool) -> tuple[SolveR
     else:
         result, new = loss.runner(backend)(tuned_step, here.plan(state), state, batch)
     if checked and not state.settings.is_untuned and backend.anywhere(~result.reliable):
-        check_on_all_workers(backend, batch, lambda lax: raise_for_batch(*here, loss, lax))
+        diagnosis(*here, loss)()
         advice = remedy(backend, [here.plan(state).dtype], "leave ridge and prox unset")
         warn(f"the step could not be shown to meet its error bound, so it was skipped: {advice}")
     if backend is not caller:
@@ -176,11 +176,13 @@ def _untuned_step(
     if settings.prox or not settings.is_squared:
         batch = _anchored(batch, state)
     dtypes = arithmetic_dtypes(backend, spec, settings.precision)
+    loss = row_loss(settings.loss)
+    diagnose = diagnosis(backend, spec, batch, loss) if checked else None
     if settings.is_squared:
-        result = solve_squared(backend, spec, batch, dtypes, "auto", checked)
+        result = solve_squared(backend, spec, batch, dtypes, "auto", diagnose)
     else:
-        options = Options(row_loss(settings.loss), False, None, None)
-        result = solve_newton(backend, spec, batch, dtypes, "auto", checked, options)
+        options = Options(loss, False, None, None)
+        result = solve_newton(backend, spec, batch, dtypes, "auto", diagnose, options)
     result = SolveResult(*map(backend.detach, result))
     ones = backend.xp.ones_like(state.span)
     new = replace(
@@ -213,7 +215,7 @@ def attach(validated: Validated, state: HeadState, result: SolveResult) -> Array
     fixed = _anchored(batch.map(backend.detach), mapped(state, backend.detach))
     fixed = fixed._replace(targets=gated(batch.targets), weights=gated(batch.weights))
     plan, damping = validated.plan(state), None if state.settings.is_untuned else 0.0
-    config = SolverConfig(spec, plan.dtype, plan.loss, damping, False, 0.0, 0, False, False)
+    config = NewtonConfig(spec, plan.dtype, plan.loss, damping, "shared", 0.0, 0, False, False)
     # The zero ties this to the features, so that a mixed second derivative raises too.
     tie = backend.cast(xp.where(reliable, carrier * 0, xp.zeros_like(carrier)), result.weight.dtype)
     side = plan.loss.runner(backend)(value_at, config, fixed, result.weight + tie, result.bias)

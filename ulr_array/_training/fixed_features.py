@@ -183,9 +183,8 @@ def train_sgd(
             chunk = chunk.cut(0, int(min(left * b, chunk.rows)))
             x, part, batch = checked(backend, chunk, classes, rule.loss)
             z = _features(backend, feature_map, params, x)
-            with backend.quiet_threads():
-                y = _numeric_targets(backend, part, batch, z)
-                at = descend(backend, rule, at, z, y, batch.weights)
+            y = _numeric_targets(backend, part, batch, z)
+            at = backend.on_one_thread(descend, backend, rule, at, z, y, batch.weights)
             weighed = weighed or batch.weights is None or backend.anywhere(batch.weights != 0)
             if callback is not None:
                 callback(chunk.rows)

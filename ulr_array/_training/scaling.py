@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ulr_array._backends import Array, backend_of
-from ulr_array._core.dtypes import widest
+from ulr_array._backends import Array, Backend, DType, backend_of
+from ulr_array._core.dtypes import float_dtype, varies, widest
 from ulr_array._training.feature_maps import FeatureMap, Params, Pullback
 
 _CHUNK_ENTRIES = 1 << 18
@@ -35,8 +35,17 @@ def column_moments(x: Array, weights: Array | None = None) -> tuple[Array, Array
 
 def standardiser(x: Array, weights: Array | None = None) -> tuple[Array, Array]:
     """The shift and scale that give each column mean 0 and, unless it is constant, variance 1."""
-    xp, (mean, variance) = backend_of({"x": x}).xp, column_moments(x, weights)
-    return mean, xp.sqrt(xp.where(variance > 0, variance, xp.ones_like(variance)))
+    backend, (mean, variance) = backend_of({"x": x}), column_moments(x, weights)
+    return mean, column_scales(backend, mean, variance, float_dtype(backend, "x", x))
+
+
+def column_scales(backend: Backend, mean: Array, variance: Array, dtype: DType) -> Array:
+    """Standard deviations. A column that varies only by rounding is not blown up."""
+    with backend.full_precision():
+        is_varying = varies(backend, mean, variance, dtype)
+        return backend.xp.where(
+            is_varying, backend.xp.sqrt(variance), backend.clip(abs(mean), low=1.0)
+        )
 
 
 @dataclass(frozen=True, eq=False)

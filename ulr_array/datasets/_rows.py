@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ulr_array._backends import backend_of
 from ulr_array._io.archive import Arrays, read_archive
+from ulr_array._training.scaling import column_scales
 from ulr_array.datasets._cifar import looks_like_cifar10, read_cifar10
 from ulr_array.datasets._idx import read_mnist
 
@@ -109,7 +111,8 @@ def _prepare(parts: Arrays) -> Dataset:
     variance = (
         np.full_like(variance, variance.mean()) if is_image else variance * (np.ptp(x, axis=0) > 0)
     )
-    scale = np.where(variance > 0, np.sqrt(variance), 1).astype(dtype)
+    level = np.full_like(shift, abs(shift).mean()) if is_image else shift
+    scale = column_scales(backend_of({"x": x}), level, variance, dtype).astype(dtype)
     x, x_test = (np.asarray(a / scale, np.float32) for a in (x, x_test - shift))
     return Dataset((x, y), (x_test, y_test), shift, scale, labels)
 

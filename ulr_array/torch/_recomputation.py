@@ -1,21 +1,23 @@
 """Activation checkpointing calls a module again during the backward pass.
 
 The second call must start from the state that the first one saw, and must not advance it. torch
-has no public way to tell the calls apart, so this asks its autograd engine.
+has no public way to tell that a first call will be repeated, so this asks its autograd engine.
 """
 
 from dataclasses import dataclass
 
 import torch
+from torch.utils.module_tracker import ModuleTracker
 
 from ulr_array._backends import Array
 from ulr_array._online.state import HeadState
 
 _MOST_PENDING = 64
+_TRACKER = ModuleTracker()
 
 
 def is_recomputing() -> bool:
-    return bool(not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1)
+    return bool(not torch.compiler.is_compiling() and _TRACKER.is_bw)
 
 
 def _may_be_recomputed() -> bool:

@@ -247,5 +247,6 @@ def test_sampling_many_outputs_hides_no_error(outputs, monkeypatch):
         assert out.reliable
         assert_close(out.grad, right.grad, 1e-3)
         assert_close(out.head.weight, right.head.weight, 1e-3)
-    assert [44, 8, 40] in widths  # the sample was refused, and every output measured
-    assert [44, 8] in widths or outputs != "independent"  # it was enough
+    # The columns solved for: the outputs, the probes, and then the mixtures.
+    assert [40, 8, 8, 40] in widths  # the sample was refused, and every output measured
+    assert [40, 8, 8] in widths or outputs != "independent"  # it was enough

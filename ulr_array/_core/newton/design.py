@@ -31,12 +31,17 @@ class Design(NamedTuple):
 
     def correlate(self, backend: Backend, x: Array) -> Array:
         """The weighted mean of u xᵀ, (n, k)."""
-        return (
-            backend.all_reduce_sum(backend.matmul(self.inputs.mT, self.weighted(backend, x)))
-            / self.rows
+        return backend.all_reduce_sum(
+            backend.gemm(self.inputs.mT, self.weighted(backend, x), 1 / self.rows)
         )
 
-    def energy(self, backend: Backend) -> Array:
+    def mean_product(self, backend: Backend, x: Array, y: Array) -> Array:
+        """The weighted mean of each row's ⟨x, y⟩, (1, 1)."""
+        if self.weights is not None:
+            return self.mean(backend, x * y)
+        return backend.scaled_inner(x, y, 1 / self.rows)
+
+    def mean_squares(self, backend: Backend) -> Array:
         """The weighted mean square of each input, (n, 1)."""
         squares = backend.column_dots(self.inputs, self.weighted(backend, self.inputs))
         return backend.all_reduce_sum(squares).mT / self.rows

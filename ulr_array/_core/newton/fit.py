@@ -2,8 +2,10 @@
 
 Each step solves the Newton system only as finely as the distance left to go deserves, and is
 halved until the objective falls. Half the decrement −⟨slope, Δ⟩ estimates how far the objective
-is above its minimum, and ends the iteration. Where steps have to be cut short, Marquardt's
-damping is turned up, and it is turned down again as full steps are accepted.
+is above its minimum. The iteration ends when that is small and the step is too, since a nearly flat
+objective can be close to its minimum while the head is far from it. If the steps stay long, either
+rounding drives them or there is no minimum, as for separable classes with no ridge. Where steps
+have to be cut short, Marquardt's damping is turned up, and down again as full steps are accepted.
 
 Classes that are nearly separable by rare features can make conjugate gradients crawl. Once a step
 has cost more products than the dense Hessian would, the later steps form it, if it is small enough.
@@ -26,6 +28,7 @@ Pass: TypeAlias = Callable[[], Iterable[tuple[Design, Array | float]]]
 
 _HALVINGS = 30
 _ITERATIONS = 500
+_PATIENCE = 4  # long steps at an objective that has converged
 
 
 class Fit(NamedTuple):
@@ -56,6 +59,9 @@ class _Expanded:
     def gram(self) -> Array:
         return self._mean(BatchHessian.gram)
 
+    def blocks(self) -> Array:
+        return self._mean(BatchHessian.blocks)
+
     def dense(self) -> Array:
         return self._mean(BatchHessian.dense)
 
@@ -85,8 +91,12 @@ def converge(
     max_steps: int,
     dense: bool,
     in_memory: bool,
+    patient: bool,
 ) -> Fit:
-    """Minimise from `head` to a relative `tolerance` in the objective. Reads on the host."""
+    """Minimise from `head` to a relative `tolerance` in the objective. Reads on the host.
+
+    Unless it is `patient`, it gives up on steps that stay long once the objective has converged.
+    """
     xp, total, k = backend.xp, backend.total, head.shape[-1]
     precision, unknowns = limits(backend, head.dtype), head.shape[-2] * k
     alone = backend.among(None)  # workers have different numbers of batches, so they sum by pass
@@ -109,10 +119,31 @@ def converge(
 
         return objective
 
-    input_energy = backend.all_reduce_sum(
-        sum(share * design.energy(alone) for design, share in data())
+    input_squares = backend.all_reduce_sum(
+        sum(share * design.mean_squares(alone) for design, share in data())
     )
-    tried = list(measure(head))
+    penalised = backend.cast(ridge > 0, head.dtype)
+    is_penalised, step_tolerance = backend.anywhere(ridge > 0), max(1e-6, 900 * tolerance)
+
+    def is_short(direction: Array, head: Array) -> Array:
+        # A bias may go on for ever, as for a class that never occurs, and harm nothing.
+        if is_penalised:
+            unseen = total(penalised * input_squares * direction**2) <= (100 * precision.eps) ** 2
+            return unseen | (
+                total(penalised * direction**2) <= step_tolerance * total(penalised * head**2)
+            )
+        # With no ridge, a direction that moves no prediction is free.
+        moved, reached = (
+            backend.all_reduce_sum(
+                sum(share * design.mean(alone, design.predict(x) ** 2) for design, share in data())
+            )
+            for x in (direction, head)
+        )
+        return moved <= step_tolerance * backend.clip(reached, 1e-6, 1.0)
+
+    # A constant column has no slope of its own, so its weight would only ever approach zero.
+    head = head * backend.cast(input_squares > 0, head.dtype)
+    tried, long_steps = list(measure(head)), 0
     value, size = tried
     # An exact fit leaves nothing but rounding to be relative to.
     least_size = precision.eps * measure(xp.zeros_like(head))[1]
@@ -120,8 +151,10 @@ def converge(
     damping, forcing, done = zero, zero + 0.3, zero > 0
     for _ in range(max_steps):
         expanded = _expand(backend, data, loss, head, in_memory)
-        diagonal = ridge + damping * input_energy
-        system = build_system(backend, expanded, diagonal, k, loss.ignores_shifts, dense)
+        diagonal = ridge + damping * input_squares
+        system = build_system(
+            backend, expanded, diagonal, k, loss.ignores_shifts, "dense" if dense else "shared"
+        )
         slope, penalty_slope = expanded.slope(), ridge * head
         may_switch = not dense and k > 1 and unknowns <= LARGEST_DENSE
         limit = max(30, unknowns // 12) if may_switch else _ITERATIONS
@@ -131,11 +164,15 @@ def converge(
         slope = system.project(slope) + penalty_slope
         decrement = -total(slope * direction)
         # A model with no curvature gives no step, however steep it is.
-        flat = total(slope * slope / (input_energy + precision.tiny)) <= tolerance**0.5 * (
+        flat = total(slope * slope / (input_squares + precision.tiny)) <= tolerance**0.5 * (
             size + least_size
         )
         close = abs(decrement) <= 2 * tolerance * (size + least_size)
         arrived = close & flat & (damping == 0) & system.factored & (forcing <= 0.1) & solved
+        if backend.anywhere(arrived) and backend.anywhere(~is_short(direction, head)):
+            arrived, long_steps = zero > 0, long_steps + 1
+            if long_steps > _PATIENCE and not patient:
+                break
 
         direction = xp.where(done | ~xp.isfinite(decrement), zero, direction)
         unseen = 8 * precision.eps * size + least_size  # a rise this small is rounding
@@ -151,6 +188,6 @@ def converge(
         troubled = (length < 0.1) | (close & ~flat) | ~xp.isfinite(decrement) | ~system.factored
         eased = xp.where((damping < 1e-8) | close, zero, damping / 30)
         damping = xp.where(troubled, xp.maximum(10 * damping, zero + 1e-3), eased)
-        forcing = xp.clip(abs(decrement / (size + least_size)) ** 0.25, 0.01, 0.3)
+        forcing = backend.clip(abs(decrement / (size + least_size)) ** 0.25, 0.01, 0.3)
         forcing = xp.where(xp.isfinite(forcing), forcing, zero + 0.01)
     return Fit(head, False)

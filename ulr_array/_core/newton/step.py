@@ -19,35 +19,57 @@ at the new head, which for the logistic losses is bounded.
 
 from typing import NamedTuple
 
-from ulr_array._accuracy.fallback import SolveResult
-from ulr_array._accuracy.newton_error import Step, is_reliable
 from ulr_array._backends import Array, Backend, DType
 from ulr_array._core.batch import Batch, BatchSpec
 from ulr_array._core.losses import Expansion, RowLoss
-from ulr_array._core.newton.design import Design, Setting, build_design, is_feature, split_head
-from ulr_array._core.newton.hessian import BatchHessian
+from ulr_array._core.newton.design import Design, Setting, build_design, is_feature
+from ulr_array._core.newton.hessian import BatchHessian, with_sparse_blocks
 from ulr_array._core.newton.line_search import backtrack
-from ulr_array._core.newton.system import build_system, newton_direction
+from ulr_array._core.newton.system import System, build_system, newton_direction
 
 _HALVINGS = 12
-_PROBE_TOLERANCE = 1e-10
 
 
-class SolverConfig(NamedTuple):
+class NewtonConfig(NamedTuple):
     spec: BatchSpec
     dtype: DType  # of the arithmetic
     loss: RowLoss
     damping: float | None  # ρ; None for the step as printed
-    dense: bool
+    preconditioner: str  # one of `system`'s; or "adaptive", which reads the curvature to choose
     tolerance: float
     limit: int
     probes: bool
     may_read: bool
 
 
+class Step(NamedTuple):
+    """A solved quadratic model."""
+
+    system: System
+    design: Design
+    expansion: Expansion
+    previous: Array  # V₀
+    loss_slope: Array  # the two parts of the model's slope in the head, at V₀
+    penalty_slope: Array
+    direction: Array  # Δ
+    moved: Array  # UΔ
+    slopes: Array  # e, at V₀ + Δ
+
+
+class Outcome(NamedTuple):
+    """Where a step ends, which a safeguard may have stopped short of the model's minimum."""
+
+    head: Array
+    value: Array
+    data_loss: Array
+    grad: Array
+    slopes: Array  # in the predictions, from which `grad` was made
+    curvature: Array  # each row's largest, wherever the loss was expanded
+
+
 def _solve_model(
     backend: Backend,
-    config: SolverConfig,
+    config: NewtonConfig,
     setting: Setting,
     offset: Array | None,
     expansion: Expansion,
@@ -60,7 +82,11 @@ def _solve_model(
     if config.damping is not None:
         diagonal = diagonal + config.damping * _own_scale(backend, spec, design)
     hessian, zero_sum = BatchHessian(backend, design, expansion), config.loss.ignores_shifts
-    system = build_system(backend, hessian, diagonal, spec.outputs, zero_sum, config.dense)
+    preconditioner = config.preconditioner
+    if preconditioner == "adaptive":
+        sparse = with_sparse_blocks(hessian, diagonal)
+        hessian, preconditioner = (hessian, "shared") if sparse is None else (sparse, "blocks")
+    system = build_system(backend, hessian, diagonal, spec.outputs, zero_sum, preconditioner)
     loss_slope, penalty_slope = design.correlate(backend, slopes), setting.ridge * previous
     direction = newton_direction(
         system, loss_slope, penalty_slope, config.tolerance, config.limit, config.may_read
@@ -73,7 +99,7 @@ def _solve_model(
 
 
 def _safe_length(
-    backend: Backend, config: SolverConfig, setting: Setting, step: Step, start: Array
+    backend: Backend, config: NewtonConfig, setting: Setting, step: Step, start: Array
 ) -> Array:
     def objective(length: Array | float) -> Array:
         losses = config.loss.value(backend, start + length * step.moved, step.design.targets)
@@ -84,45 +110,40 @@ def _safe_length(
     return backtrack(backend, objective, objective(0.0), slope, _HALVINGS, config.may_read)
 
 
-def attempt(backend: Backend, config: SolverConfig, batch: Batch) -> SolveResult:
-    spec, loss, xp = config.spec, config.loss, backend.xp
-    setting = build_design(backend, spec, batch, loss, config.dtype)
-    design, printed = setting.design, config.damping is None
+def newton_step(
+    backend: Backend, config: NewtonConfig, batch: Batch, setting: Setting
+) -> tuple[Step, Outcome]:
+    spec, loss, design = config.spec, config.loss, setting.design
     start = design.predict(setting.previous)
     around = expansion_point(backend, design, batch, start)
     expansion = loss.expand(backend, around, design.targets)
     offset = None if batch.expansion is None else start - around
     step = _solve_model(backend, config, setting, offset, expansion)
 
-    length = 1.0 if printed else _safe_length(backend, config, setting, step, start)
-    head, predictions = step.previous + length * step.direction, start + length * step.moved
+    if config.damping is None:
+        head, predictions = step.previous + step.direction, start + step.moved
+    else:
+        length = _safe_length(backend, config, setting, step, start)
+        head, predictions = step.previous + length * step.direction, start + length * step.moved
     data_loss = design.mean(backend, loss.value(backend, predictions, design.targets))
-    if printed:
-        value = _model(backend, design, loss, around, expansion, predictions)
+    if config.damping is None:
         slopes, curvature = step.slopes, expansion.curvature
+        moved = step.moved if offset is None else step.moved + offset
+        value = _model(backend, design, loss, around, moved, expansion.gradient, slopes)
     else:
         value, there = data_loss, loss.expand(backend, predictions, design.targets)
-        slopes, curvature = there.gradient, xp.maximum(expansion.curvature, there.curvature)
+        slopes, curvature = there.gradient, backend.xp.maximum(expansion.curvature, there.curvature)
     value = value + _penalties(backend, setting, head)
-    weight, bias = split_head(backend, spec, head)
-    grad = design.weighted(backend, slopes) @ (weight / spec.rows).mT
-
-    def probe_solve(rhs: Array) -> Array:
-        tolerance = max(config.tolerance, _PROBE_TOLERANCE)
-        return step.system.solve(rhs, tolerance, config.limit, config.may_read)
-
-    accurate = is_reliable(
-        spec, step, head, slopes, curvature, grad, probe_solve if config.probes else None
+    grad = backend.gemm(
+        design.weighted(backend, slopes), head[..., : spec.width, :].mT, 1 / spec.rows
     )
-    return SolveResult(
-        value, data_loss, grad, weight, bias, accurate & xp.isfinite(value) & setting.valid
-    )
+    return step, Outcome(head, value, data_loss, grad, slopes, curvature)
 
 
 def value_at(
-    backend: Backend, config: SolverConfig, batch: Batch, weight: Array, bias: Array
+    backend: Backend, config: NewtonConfig, batch: Batch, weight: Array, bias: Array
 ) -> Array:
-    """`attempt`'s value at a fixed head. Its first derivatives in the batch are the value's."""
+    """`newton_step`'s value at a fixed head. Its first derivatives in the batch are the value's."""
     setting = build_design(backend, config.spec, batch, config.loss, config.dtype)
     design = setting.design
     head = backend.xp.concat([weight, bias], axis=-2) if config.spec.intercept else weight
@@ -132,7 +153,9 @@ def value_at(
         around = expansion_point(backend, design, batch, design.predict(setting.previous))
         around = backend.detach(around)
         expansion = config.loss.expand(backend, around, design.targets)
-        modelled = _model(backend, design, config.loss, around, expansion, predictions)
+        moved = predictions - around
+        slopes = expansion.gradient + expansion.precise_product(moved)
+        modelled = _model(backend, design, config.loss, around, moved, expansion.gradient, slopes)
     else:
         modelled = design.mean(backend, config.loss.value(backend, predictions, design.targets))
     return modelled + _penalties(backend, setting, head)
@@ -148,18 +171,22 @@ def expansion_point(backend: Backend, design: Design, batch: Batch, default: Arr
 
 
 def _model(
-    backend: Backend, design: Design, loss: RowLoss, around: Array, expansion: Expansion, at: Array
+    backend: Backend,
+    design: Design,
+    loss: RowLoss,
+    around: Array,
+    moved: Array,
+    first: Array,
+    last: Array,
 ) -> Array:
-    moved = at - around
-    change = design.mean(
-        backend, moved * (expansion.gradient + expansion.precise_product(moved) / 2)
-    )
-    return design.mean(backend, loss.value(backend, around, design.targets)) + change
+    """The quadratic model after a move, from its slopes at the move's two ends."""
+    start = design.mean(backend, loss.value(backend, around, design.targets))
+    return backend.add_scaled(start, 0.5, design.mean_product(backend, moved, first + last))
 
 
 def _penalties(backend: Backend, setting: Setting, head: Array) -> Array:
-    moved = head - setting.previous
-    return backend.total(setting.ridge * head * head + setting.prox * moved * moved) / 2
+    pull = setting.prox * backend.squared_norm(head - setting.previous)
+    return (backend.inner(setting.ridge * head, head) + pull) / 2
 
 
 def _own_scale(backend: Backend, spec: BatchSpec, design: Design) -> Array:

@@ -1,22 +1,27 @@
 """Solving Λ Δ = rhs, where Λ = E[u uᵀ ⊗ H] + diag(t) ⊗ I, by preconditioned conjugate gradients.
 
-The two solvers differ only in the preconditioner. "dense" factors Λ itself, so the first
-iteration solves the system and the others refine it. "cg" factors E[c u uᵀ] + diag(t), which is
-n × n and shared by all classes. It takes out the conditioning of the features, and leaves the
-iterations only the differences between rows' Hessians.
+Each preconditioner is a ridge problem of the features, and is factorised as one.
+
+- "shared" is E[c u uᵀ] + diag(t), which is n × n and serves all classes. It takes out the
+  conditioning of the features, and leaves the iterations the differences between rows' Hessians.
+- "blocks" is one such matrix for each class, with that class's own curvature (block Jacobi). A
+  confident classifier is unsure of a few rows, and of others for each class, so the shared matrix
+  would need several times the iterations.
+- "dense" is Λ itself, so the first iteration solves the system and the others refine it.
 
 A loss that ignores shifts has H·1 = 0, so along equal changes to every class Λ is only diag(t),
 which may be singular. That part of the step has a closed form, and the solve is kept to the
 directions whose rows sum to zero.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ulr_array._backends import Array, Backend
 from ulr_array._core.dtypes import limits
+from ulr_array._core.factor import Factor
 from ulr_array._core.newton.hessian import Hessian
+from ulr_array._core.ridge import factorise
 
 
 class _State(NamedTuple):
@@ -24,84 +29,110 @@ class _State(NamedTuple):
     residual: Array
     direction: Array
     progress: Array  # rᵀM⁻¹r; zero once a task has finished
+    length: Array  # of the last step
 
 
 @dataclass(frozen=True)
 class System:
+    """Its methods take an (n, k) matrix, or a stack of them along a new first axis."""
+
     backend: Backend
     hessian: Hessian
     diagonal: Array  # t, (n, 1)
     zero_sum: bool
-    precondition: Callable[[Array], Array]
-    energy: Array  # the diagonal of E[c u uᵀ], (n, 1)
+    preconditioner: str
+    factor: Factor
+    curved_squares: Array  # the diagonal of E[c u uᵀ], (n, 1)
     factored: Array  # (1, 1)
 
     def product(self, x: Array) -> Array:
-        return self.hessian.product(x) + self.diagonal * x
+        return self.backend.add_scaled(self.hessian.product(x), self.diagonal, x)
 
     def project(self, x: Array) -> Array:
-        return x - self.backend.row_sums(x) / x.shape[-1] if self.zero_sum else x
+        if not self.zero_sum:
+            return x
+        return self.backend.add_scaled(x, -1 / x.shape[-1], self.backend.row_sums(x))
+
+    def precondition(self, x: Array) -> Array:
+        xp, is_stack = self.backend.xp, x.ndim > self.factored.ndim
+        if self.preconditioner == "shared" and not is_stack:
+            return self.project(self.factor.solve(x))
+        by_class = self.preconditioner != "shared"
+        x = x.mT if by_class else x
+        columns = xp.moveaxis(x, 0, -1) if is_stack else x[..., None]
+        solved = self.factor.solve(xp.reshape(columns, (*self.factor.variance.shape[:-1], -1)))
+        solved = xp.reshape(solved, columns.shape)
+        solved = xp.moveaxis(solved, -1, 0) if is_stack else solved[..., 0]
+        return self.project(solved.mT if by_class else solved)
 
     def solve(self, rhs: Array, tolerance: Array | float, limit: int, may_read: bool) -> Array:
         """Stop at a relative residual of `tolerance`. The caller must check the true residual."""
-        backend, xp = self.backend, self.backend.xp
+        backend, xp, tiny = self.backend, self.backend.xp, limits(self.backend, rhs.dtype).tiny
         rhs = self.project(rhs)
-        first = self.project(self.precondition(rhs))
+        first = self.precondition(rhs)
         start = backend.inner(rhs, first)
-        goal, zero, one = tolerance**2 * start, xp.zeros_like(start), xp.ones_like(start)
+        goal, zero = tolerance**2 * start, xp.zeros_like(start)
 
-        def step(state: _State) -> _State:
+        def search(state: _State) -> tuple[Array, Array]:
             image = self.product(state.direction)
             curvature = backend.inner(state.direction, image)
-            going = (state.progress > 0) & (curvature > 0)
-            length = xp.where(going, state.progress / curvature, zero)
-            residual = state.residual - length * image
-            scaled = self.project(self.precondition(residual))
-            progress = backend.inner(residual, scaled)
-            progress = xp.where(going & (progress > goal), progress, zero)
-            direction = scaled + (progress / xp.where(going, state.progress, one)) * state.direction
-            return _State(state.solution + length * state.direction, residual, direction, progress)
+            return xp.where(curvature > 0, state.progress / curvature, zero), image
 
-        state = _State(xp.zeros_like(first), rhs, first, start)
-        return backend.iterate(step, state, lambda s: s.progress > 0, limit, may_read).solution
+        def step(state: _State) -> _State:
+            length, image = search(state)
+            residual = backend.subtract_scaled(state.residual, length, image)
+            scaled = self.precondition(residual)
+            progress = backend.inner(residual, scaled)
+            progress = xp.where(progress > goal, progress, zero)
+            kept = progress / backend.clip(state.progress, low=tiny)
+            solution = backend.add_scaled(state.solution, length, state.direction)
+            return _State(
+                solution,
+                residual,
+                backend.add_scaled(scaled, kept, state.direction),
+                progress,
+                length,
+            )
+
+        def unfinished(state: _State) -> Array:
+            return (state.progress > 0) & (state.length > 0)
+
+        state = _State(xp.zeros_like(first), rhs, first, start, start)
+        if may_read or backend.compiles:
+            return backend.iterate(step, state, unfinished, limit, may_read).solution
+        # The last of a fixed number of iterations needs no next direction.
+        state = backend.iterate(step, state, unfinished, limit - 1, may_read)
+        return backend.add_scaled(state.solution, search(state)[0], state.direction)
 
 
 def build_system(
-    backend: Backend, hessian: Hessian, diagonal: Array, outputs: int, zero_sum: bool, dense: bool
+    backend: Backend, hessian: Hessian, diagonal: Array, k: int, zero_sum: bool, preconditioner: str
 ) -> System:
-    xp, k = backend.xp, outputs
-    matrix = hessian.dense() if dense else hessian.gram()
-    tasks, n = matrix.shape[:-2], diagonal.shape[-2]
-    own = energy = backend.diagonal(matrix)
-    added = diagonal
-
-    def flat(x: Array) -> Array:
-        return xp.reshape(x.mT, (*tasks, k * n, 1))
-
-    def unflat(x: Array) -> Array:
-        return xp.reshape(x, (*tasks, k, n)).mT
-
-    if dense:
-        by_class = unflat(own)
-        energy = backend.row_sums(by_class) / k
-        added = flat(diagonal + xp.zeros_like(by_class))
-        if zero_sum:
-            # Lift the unused directions with (11ᵀ/k) ⊗ the mean of the diagonal blocks.
-            blocks = [matrix[..., c * n : (c + 1) * n, c * n : (c + 1) * n] for c in range(k)]
-            lift = sum(blocks[1:], blocks[0]) / k**2
-            matrix = matrix + xp.tile(lift, (*[1] * len(tasks), k, k))
+    xp, n = backend.xp, diagonal.shape[-2]
+    forms = {"shared": hessian.gram, "blocks": hessian.blocks, "dense": hessian.dense}
+    matrix, added = forms[preconditioner](), diagonal
+    own = xp.linalg.diagonal(matrix)[..., None]
+    if preconditioner == "dense":
+        own = xp.reshape(own, (*matrix.shape[:-2], k, n, 1))
+    if preconditioner != "shared":
+        squares, added = xp.mean(own, axis=-3), diagonal[..., None, :, :]
+    else:
+        squares = backend.diagonal(matrix)
     # A preconditioner need not be exact, and this keeps rounding from making it indefinite.
-    precision = limits(backend, matrix.dtype)
-    added = added + (4 * precision.eps * matrix.shape[-1] ** 0.5) * own
-    added = xp.where(added + own == 0, xp.ones_like(added), added)
-    lower, factored = backend.cholesky(backend.add_to_diagonal(matrix, added))
-
-    def precondition(x: Array) -> Array:
-        if dense:
-            return unflat(backend.cholesky_solve(lower, flat(x)))
-        return backend.cholesky_solve(lower, x)
-
-    return System(backend, hessian, diagonal, zero_sum, precondition, energy, factored)
+    added = backend.add_scaled(
+        added, 4 * limits(backend, matrix.dtype).eps * matrix.shape[-1] ** 0.5, own
+    )
+    added = added + backend.cast(added == 0, added.dtype)
+    if preconditioner == "dense" and zero_sum:
+        # Lift the unused directions with (11ᵀ/k) ⊗ the mean of the diagonal blocks.
+        blocks = xp.reshape(matrix, (*matrix.shape[:-2], k, n, k, n))
+        lift = xp.sum(xp.linalg.diagonal(xp.moveaxis(blocks, (-4, -2), (-2, -1))), axis=-1)
+        matrix = xp.reshape(
+            backend.add_scaled(blocks, 1 / k**2, lift[..., None, :, None, :]), matrix.shape
+        )
+    factor = factorise(backend, matrix, xp.reshape(added, (*matrix.shape[:-1], 1)))
+    factored = xp.all(factor.succeeded, axis=-3) if preconditioner == "blocks" else factor.succeeded
+    return System(backend, hessian, diagonal, zero_sum, preconditioner, factor, squares, factored)
 
 
 def newton_direction(
@@ -118,5 +149,7 @@ def newton_direction(
     if not system.zero_sum:
         return direction
     # Only the penalty has a slope along equal changes, and it has none where t is zero.
-    common = backend.row_sums(penalty_slope) / penalty_slope.shape[-1]
-    return direction - common / (diagonal + backend.cast(diagonal == 0, diagonal.dtype))
+    common = backend.row_sums(penalty_slope) / backend.clip(
+        diagonal, low=limits(backend, diagonal.dtype).tiny
+    )
+    return backend.add_scaled(direction, -1 / penalty_slope.shape[-1], common)

@@ -1,0 +1,135 @@
+"""The error of a solution X of H X = B, where H = λI + Σ. All sizes here are squared norms.
+
+A defect g in the equations moves X by δ = H⁻¹g, which has three effects. In the primal form,
+
+    on the weight ‖δ‖²,    on the residual ‖Z_Sδ‖²/m ≤ ⟨δ, g⟩,    on the bias ‖E_S[z]·δ‖².
+
+The estimate adds the effects of two defects.
+
+1. The measured defect, recomputed from the rows. It shows the error that the factorisation left.
+2. Rounding noise, since that measurement is itself rounded and can be small by chance. Rounding
+   in equation j is proportional to D_j, the standard deviation of column j. So a few probes D·P,
+   where P looks random, give the gain from noise to each effect.
+
+Forming and factorising Σ moves each entry by at most some tens of roundings of D_i·D_j. With noise
+that large the measurement can be left out. That is enough for a well-conditioned batch, and is
+all that can be done for moments, whose rows are gone.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from ulr_array._backends import Array, Backend, DType
+from ulr_array._core.batch import BatchSpec
+from ulr_array._core.dtypes import limits
+from ulr_array._core.factor import Factor
+from ulr_array._core.probes import probe_matrix
+from ulr_array._core.rank import AMBIGUITY, rank_cutoff
+
+PROBES = 8
+STEP_MARGIN = 2.0**2  # on the effects of a measured defect
+# Sums of equal terms, as with binary features, round the same way each time and come near this.
+FACTOR_ROUNDINGS = 20.0
+# Noise spread over n entries meets one direction with 1/√n of its norm, if it is spread evenly.
+UNEVENNESS = 3.0**2
+
+# Errors and effects have these three rows, and a column for each output or one for all.
+WEIGHT, RESIDUAL, BIAS = ((..., slice(row, row + 1), slice(None)) for row in range(3))
+_PROBE_SCALE = 2 / PROBES  # which gives each row of P a mean squared norm of 1
+
+
+class Dots(NamedTuple):
+    """Dot products of matching columns, or their sum if the outputs are `pooled`, with a factor."""
+
+    backend: Backend
+    pooled: bool
+    factor: float = 1.0
+
+    def __call__(self, x: Array, y: Array, factor: float = 1.0) -> Array:
+        factor *= self.factor
+        if self.pooled:
+            return self.backend.scaled_inner(x, y, factor)
+        dots = self.backend.column_dots(x, y)
+        return dots if factor == 1 else factor * dots
+
+
+Effects: TypeAlias = Callable[[Array, Array, Dots], Array]  # of a step and its defect
+
+
+def primal_effects(backend: Backend, mean: Array) -> Effects:
+    def effects(step: Array, defect: Array, dots: Dots) -> Array:
+        at_mean = mean @ step
+        rows = [dots(step, step), dots(step, defect), dots(at_mean, at_mean)]
+        return backend.xp.concat(rows, axis=-2)
+
+    return effects
+
+
+class Estimator(NamedTuple):
+    """How errors in one system's equations reach the results."""
+
+    backend: Backend
+    factor: Factor
+    effects: Effects
+    deviations: Array  # D, (n, 1)
+    probed: Array  # H⁻¹DP
+    gains: Array  # the effects of noise of size D, (3, 1)
+    amplification: Array  # ‖DH⁻¹D‖², (1, 1)
+
+    @staticmethod
+    def of(backend: Backend, factor: Factor, effects: Effects) -> "Estimator":
+        deviations = backend.xp.sqrt(factor.variance)
+        n, dtype = deviations.shape[-2], deviations.dtype
+        probes = deviations * backend.constant(probe_matrix, n, PROBES, dtype)
+        probed = backend.detach(factor.solve(probes))
+        dots, scaled = Dots(backend, True, _PROBE_SCALE), deviations * probed
+        gains, amplification = effects(probed, probes, dots), dots(scaled, scaled)
+        return Estimator(backend, factor, effects, deviations, probed, gains, amplification)
+
+    def measure(self, defect: Array, pooled: bool) -> Array:
+        """The effects of a measured defect, with a margin."""
+        step = self.factor.solve(defect)
+        return self.effects(step, defect, Dots(self.backend, pooled, STEP_MARGIN))
+
+    def is_trusted(self) -> Array:
+        """Whether the factor is close enough to H for its steps to measure errors, (1, 1).
+
+        Scaled by D, a rounded Σ is wrong by about ε√n in norm. So a Cholesky factor contracts
+        errors while ε√n‖DH⁻¹D‖ < 1. A QR factor needs only the square root of that norm.
+        """
+        n, eps = self.probed.shape[-2], limits(self.backend, self.probed.dtype).eps
+        limit = (0.1 / (eps * n**0.5)) ** (2 if self.factor.squares_condition else 4)
+        return (self.amplification < limit) & self.factor.succeeded
+
+    def data_gain(self) -> Array:
+        """About tr H⁻¹, which bounds the gain from noise in the rows to X, (1, 1).
+
+        With h_j² the diagonal of H, the norm of row j of H⁻¹D over h_j bounds entry (j, j) of H⁻¹.
+        Columns that are constant have no noise, and add nothing.
+        """
+        backend, diagonal = self.backend, self.factor.variance + self.factor.ridge
+        squares = _PROBE_SCALE * backend.column_dots(self.probed.mT, self.probed.mT).mT
+        tiny = limits(backend, diagonal.dtype).tiny
+        return backend.total(backend.xp.sqrt(squares * diagonal) / (diagonal + tiny))
+
+    def data_effects(self, m: int) -> Array:
+        """The effects, (3, 1), of noise of mean square 1 in each of m residuals, in primal form."""
+        backend, gains = self.backend, self.gains
+        on_weight = self.data_gain() * min(1.0, UNEVENNESS / m)
+        share = gains[BIAS] / (gains[WEIGHT] + limits(backend, gains.dtype).tiny)
+        return backend.xp.concat(
+            [on_weight, backend.xp.ones_like(share), share * on_weight], axis=-2
+        )
+
+
+def residual_rounding(backend: Backend, d: int, dtype: DType) -> float:
+    """Of Z W − Y, over the size of its terms: each term is rounded, and then d are summed."""
+    return float((limits(backend, dtype).eps * (1 + d**0.5 / 6)) ** 2)
+
+
+def has_plainly_full_rank(backend: Backend, spec: BatchSpec, inverse_gap: Array) -> Array:
+    """Whether a solve with no ridge may leave the rank undecided.
+
+    `inverse_gap` is about 1/σ², for the least singular value σ of the column-scaled features.
+    """
+    return inverse_gap * (4 * AMBIGUITY * rank_cutoff(backend, spec)) ** 2 < 1

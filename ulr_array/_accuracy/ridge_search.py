@@ -1,0 +1,76 @@
+"""Choosing a ridge from a path's scores, and saying so when rounding ends the search."""
+
+import math
+
+from ulr_array._accuracy.fallback import warn
+from ulr_array._backends import Array, Backend
+from ulr_array._core.dtypes import limits
+from ulr_array._core.ridge_path import DualPath, PrimalPath, Score, least_plain_ridge
+
+_GRID_SIZE = 41
+_BELOW_FINEST = 1e-4  # a ridge this far under a column's variance leaves that column free
+_EXTENSION = 24  # ridges added at a time
+_STILL_FALLING = 0.9  # over the last tenfold cut in the ridge
+_NEGLIGIBLE = 1e-9  # of the targets' variance
+
+
+def _least(scores: list[Score]) -> int:
+    return min(
+        range(len(scores)),
+        key=lambda i: math.inf if math.isnan(scores[i].value) else scores[i].value,
+    )
+
+
+def _search(backend: Backend, path: PrimalPath | DualPath) -> tuple[list[float], list[Score], bool]:
+    """The default grid, its scores, and whether they were still falling where it had to end.
+
+    It reaches below the variance of every column, and goes on down while that pays.
+    """
+    top = 10 * path.largest
+    step = math.log(top / least_plain_ridge(backend, path.dtype, path.largest)) / (_GRID_SIZE - 1)
+    finest, precision = min(path.finest, path.largest), limits(backend, path.dtype)
+
+    def count_to(bottom: float) -> int:
+        span = math.log(top) - math.log(max(bottom, precision.tiny / precision.eps))
+        return max(_GRID_SIZE, math.ceil(span / step) + 1)
+
+    count, most = count_to(_BELOW_FINEST * finest), count_to(precision.eps * finest)
+    decade = math.ceil(math.log(10) / step)
+    grid: list[float] = []
+    scores: list[Score] = []
+    while True:
+        added = [math.exp(math.log(top) - i * step) for i in reversed(range(len(grid), count))]
+        grid, scores = added + grid, path.scores(added) + scores
+        hidden = max((i + 1 for i, x in enumerate(scores) if math.isnan(x.value)), default=0)
+        hidden = min(hidden, len(grid) - decade - 1)
+        lowest, above = scores[hidden].value, scores[hidden + decade].value
+        falling = _least(scores) == hidden and lowest < _STILL_FALLING * above
+        if hidden or not falling or count >= most:
+            return grid[hidden:], scores[hidden:], falling
+        count = min(most, count + _EXTENSION)
+
+
+def choose_ridge(
+    backend: Backend, path: PrimalPath | DualPath, grid: list[float] | None
+) -> tuple[float, Array, Array]:
+    """The best ridge, the grid and its scores. Reads on the host."""
+    is_default, falling = grid is None, False
+    if grid is None:
+        grid, scores, falling = _search(backend, path)
+    else:
+        scores = path.scores(grid)
+    index = _least(scores)
+    best, lost = scores[index], sum(math.isnan(x.value) for x in scores)
+    if not math.isfinite(best.value):
+        raise ValueError("no ridge could be scored: give more rows, or use larger ridges")
+    if lost:
+        warn(f"{lost} of the ridges are lost in rounding, so their scores are NaN: use larger ones")
+    is_cut_short = falling or best.rounding > (1 - _STILL_FALLING) * best.value
+    if is_default and is_cut_short and best.value > _NEGLIGIBLE * path.target_size:
+        advice = "pass a ridge of your own" if backend.has_float64 else backend.float64_remedy
+        warn(
+            f"the search for a ridge hit its lower end at {grid[index]:.1e}, below which rounding "
+            f"hides the scores, and a smaller ridge may fit better: {advice}"
+        )
+    values = [x.value for x in scores]
+    return grid[index], backend.asarray(grid, path.dtype), backend.asarray(values, path.dtype)

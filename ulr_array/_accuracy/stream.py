@@ -1,0 +1,128 @@
+"""The ridge head of rows that come in parts, when their moments alone cannot meet the bound.
+
+It is the primal form again, with each defect summed over one pass. Every part is centred at the
+mean of all of them. The QR factor of all the rows is built a part at a time, from the last
+triangle and the next part.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeAlias
+
+import array_api_extra as xpx
+
+from ulr_array._accuracy.bound import Bound
+from ulr_array._accuracy.error_estimate import (
+    Estimator,
+    primal_effects,
+    residual_rounding,
+)
+from ulr_array._accuracy.moments import Solved, head_meets_bound, leave_out_constants
+from ulr_array._backends import Array, Backend
+from ulr_array._core.batch import Batch, BatchSpec
+from ulr_array._core.dtypes import limits
+from ulr_array._core.factor import Factor, factorise_by_qr
+from ulr_array._core.moments import Moments, about_origin
+from ulr_array._core.problem import Problem
+from ulr_array._core.rank import factorise_by_eigh, factorise_by_svd
+from ulr_array._core.ridge import Centred, factorise, residual, solve_bias
+from ulr_array._core.rows import prepare
+from ulr_array._core.sample import sample_of
+from ulr_array._core.split_product import SplitProduct, rounding_of_sum
+
+_PASSES = 5
+
+# One pass: each part's shapes and rows, and its share of the total weight.
+Parts: TypeAlias = Callable[[], Iterable[tuple[BatchSpec, Batch, float]]]
+
+
+class _Pass(NamedTuple):
+    slope: Array  # Z_SᵀR/m
+    residual_mean: Array
+    drift: Array  # the features' mean about the rounded one, (d, 1)
+    residual_size: Array
+    rounding: float  # of the slope, as a fraction of an ordinary product's
+
+
+def _about_means(backend: Backend, parts: Parts, stats: Moments) -> Iterator[Problem]:
+    """The parts, with weights that sum to 1 over all of them."""
+    alone, dtype = backend.among(None), stats.covariance.dtype
+    z, y = stats.feature_mean[None, :], stats.target_mean[None, :]
+    for spec, batch, share in parts():
+        rows = prepare(alone, spec, batch, dtype)
+        weights = (
+            backend.xp.ones_like(rows.targets[:, :1]) if rows.weights is None else rows.weights
+        )
+        S = sample_of(alone, spec, weights * (share / spec.rows), dtype)
+        features = Centred(S.weighted(rows.features_from(z)), z, None)
+        targets = Centred(S.weighted(rows.targets - y), y, None)
+        yield Problem(S, spec, rows, features, targets, None, 0.0, False)
+
+
+def _factorise(
+    backend: Backend, spec: BatchSpec, parts: Parts, stats: Moments, ridge: float
+) -> Factor:
+    Sigma, xp = stats.covariance, backend.xp
+    added = leave_out_constants(backend, Sigma, ridge)
+    if backend.workers is not None:  # QR would need every row in one place
+        return (
+            factorise(backend, Sigma + 0, added)
+            if ridge
+            else factorise_by_eigh(backend, spec, Sigma)
+        )
+    # The means are rounded. A first column of √w takes what that leaves out of the others.
+    triangle, lead = None, int(spec.intercept)
+    for part in _about_means(backend, parts, stats):
+        rows = xp.concat([*[part.S.root][:lead], part.features.values], axis=1)
+        triangle = xp.linalg.qr(rows if triangle is None else xp.concat([triangle, rows], axis=0))[
+            1
+        ]
+    assert triangle is not None
+    triangle = xpx.pad(triangle, ((0, 1), (0, 0)), xp=xp)[lead:, lead:]  # never empty
+    if ridge:
+        return factorise_by_qr(backend, triangle, 1, added)
+    return factorise_by_svd(backend, spec, triangle, 1)[0]
+
+
+def _measure(backend: Backend, parts: Parts, stats: Moments, W: Array) -> _Pass:
+    xp = backend.xp
+    exact, rest, drift = xp.zeros_like(W), xp.zeros_like(W), xp.zeros_like(W[:, :1])
+    mean, size, rounding = xp.zeros_like(W[:1, :]), xp.zeros_like(W[:1, :1]), 0.0
+    for part in _about_means(backend, parts, stats):
+        Z_S, product = part.features.values, SplitProduct(part)
+        R = residual(part.S.backend, Z_S, part.targets.values, W)
+        high, low = product.sums(R)
+        summed = exact + high
+        exact, rest = summed, rest + (low + rounding_of_sum(exact, high, summed))
+        mean, drift = mean + part.S.root.mT @ R, drift + Z_S.mT @ part.S.root
+        size, rounding = size + backend.squared_norm(R), max(rounding, product.rounding)
+    slope, mean, drift, size = backend.all_reduce_sums(exact + rest, mean, drift, size)
+    return _Pass(slope, mean, drift, size, rounding)
+
+
+def solve_stream(
+    backend: Backend, spec: BatchSpec, parts: Parts, stats: Moments, ridge: float
+) -> Solved:
+    """Refine until the bound is met, or the passes run out. Reads on the host."""
+    stats = stats if spec.intercept else about_origin(stats)
+    z, y, dtype = stats.feature_mean[None, :], stats.target_mean[None, :], stats.covariance.dtype
+    factor, bound = _factorise(backend, spec, parts, stats, ridge), Bound.of(backend, spec, dtype)
+    estimator = Estimator.of(backend, factor, primal_effects(backend, z))
+    from_data = estimator.data_effects(max(1, int(1 / float(stats.concentration))))
+    from_data = from_data * residual_rounding(backend, spec.width, dtype)
+    W = factor.solve(stats.cross_covariance)
+    for _ in range(_PASSES):
+        slope, mean, drift, size, rounding = _measure(backend, parts, stats, W)
+        mean = mean * float(spec.intercept)
+        defect = slope - drift @ mean + ridge * W
+        terms = backend.total(factor.variance.mT @ (W * W) + stats.target_variance)
+        noise = (
+            limits(backend, dtype).eps * (1.0 if backend.workers else rounding) / 2
+        ) ** 2 * size
+        errors = abs(estimator.measure(defect, pooled=True))
+        errors = errors + estimator.gains * noise + from_data * terms
+        reliable = head_meets_bound(bound, stats, ridge, factor, W, errors) & estimator.is_trusted()
+        solved = Solved(W, solve_bias(backend, z, y, W) - mean, reliable)
+        if not backend.anywhere(~reliable):
+            break
+        W = W - factor.solve(defect)
+    return solved

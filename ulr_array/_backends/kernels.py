@@ -1,0 +1,141 @@
+"""The arithmetic that the standard lacks, or that a library can do faster.
+
+Matrices are the last two axes; any axes before them are independent tasks.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ulr_array._backends.arrays import Array, Arrays, Result
+
+
+class Kernels(Arrays):
+    def subtract(self, x: Array, row: Array) -> Array:
+        """`x - row`, where the row may be far shorter than `x` is tall."""
+        return x - row
+
+    def subtract_from(self, owned: Array, x: Array) -> Array:
+        """`owned - x`, reusing the memory of `owned`, which the caller gives up."""
+        owned -= x
+        return owned
+
+    def add_scaled(self, x: Array, scale: Array | float, y: Array) -> Array:
+        """`x + scale * y`, in one launch where the library can."""
+        return x + scale * y
+
+    def subtract_scaled(self, x: Array, scale: Array, y: Array) -> Array:
+        return x - scale * y
+
+    def clip(self, x: Array, low: float | None = None, high: float | None = None) -> Array:
+        """Like the standard's, which array-api-compat implements by reading on the host."""
+        xp = self.xp
+        x = x if low is None else xp.maximum(x, xp.full_like(x, low))
+        return x if high is None else xp.minimum(x, xp.full_like(x, high))
+
+    def matmul(self, tall: Array, thin: Array) -> Array:
+        """A product whose right factor may have few columns."""
+        return tall @ thin
+
+    def matmul_over(self, owned: Array, x: Array, y: Array) -> Array:
+        """`x @ y`, reusing the memory of `owned`, which has its shape and is given up."""
+        return x @ y
+
+    def gemm(
+        self, x: Array, y: Array, alpha: float, z: Array | None = None, beta: Array | float = 1.0
+    ) -> Array:
+        """`alpha * x @ y + beta * z`, as in BLAS, and never in reduced precision."""
+        # Scale y if it is the smaller; but a square product may be xxᵀ, which NumPy does faster.
+        if alpha != 1 and x.shape[-1] < x.shape[-2] != y.shape[-1]:
+            y, alpha = alpha * y, 1.0
+        product = self.matmul(x, y) if alpha == 1 else alpha * self.matmul(x, y)
+        if z is None:
+            return product
+        if isinstance(beta, float) and abs(beta) == 1:
+            return product + z if beta == 1 else product - z
+        return product + beta * z
+
+    def gram(self, x: Array) -> Array:
+        """`xᵀx`. Only the lower triangle is promised."""
+        return x.mT @ x
+
+    def weighted_grams(self, x: Array, weights: Array) -> Array:
+        """`xᵀ diag(w) x` for each column w ≥ 0 of `weights`, shaped (..., columns, n, n)."""
+        scaled = self.xp.sqrt(weights).mT[..., None] * x[..., None, :, :]
+        return scaled.mT @ scaled
+
+    def cosines(self, x: Array, y: Array, size: float) -> Array:
+        """`size * cos(x @ y)`, for two matrices."""
+        return size * self.xp.cos(x @ y)
+
+    def take_rows(self, x: Array, indices: Array) -> Array:
+        return self.xp.take(x, indices, axis=0)
+
+    def column_means(self, x: Array) -> Array:
+        return self.xp.mean(x, axis=-2, keepdims=True)
+
+    def column_dots(self, x: Array, y: Array) -> Array:
+        """The dot product of each pair of columns, shaped (..., 1, columns)."""
+        return self.xp.sum(x * y, axis=-2, keepdims=True)
+
+    def row_sums(self, x: Array) -> Array:
+        return self.xp.sum(x, axis=-1, keepdims=True)
+
+    def inner(self, x: Array, y: Array) -> Array:
+        """The Frobenius inner product of each pair of matrices, shaped (..., 1, 1)."""
+        return self.total(x * y)
+
+    def scaled_inner(self, x: Array, y: Array, scale: float) -> Array:
+        return self.inner(x, y) if scale == 1 else scale * self.inner(x, y)
+
+    def total(self, x: Array) -> Array:
+        """The sum over each matrix, shaped (..., 1, 1)."""
+        return self.xp.sum(x, axis=(-2, -1), keepdims=True)
+
+    def squared_norm(self, x: Array) -> Array:
+        """The squared Frobenius norm of each matrix, shaped (..., 1, 1)."""
+        return self.inner(x, x)
+
+    def diagonal(self, x: Array) -> Array:
+        """The diagonal as a column, (..., n, 1), that outlives changes to `x`."""
+        return self.xp.linalg.diagonal(x)[..., None] + 0
+
+    def add_to_diagonal(self, owned: Array, amount: Array | float) -> Array:
+        """Add a number or a column to the diagonal of a matrix that the caller gives up."""
+        return owned + amount * self.xp.eye(owned.shape[-1], dtype=owned.dtype, device=self.device)
+
+    def cholesky(self, owned: Array) -> tuple[Array, Array]:
+        """Factor a lower triangle that the caller gives up. Never raises because of values.
+
+        Returns the lower factor and, shaped (..., 1, 1), whether the factorisation succeeded.
+        """
+        xp = self.xp
+        n = owned.shape[-1]
+        symmetric = xp.reshape(xp.tril(owned) + xp.tril(owned, k=-1).mT, (-1, n, n))
+        factors = []
+        for task in range(math.prod(owned.shape[:-2])):
+            try:
+                factors.append(xp.linalg.cholesky(symmetric[task, ...]))
+            except (ValueError, RuntimeError):  # the standard names no exception
+                factors.append(xp.zeros_like(symmetric[task, ...]))
+        return self.invertible(xp.reshape(xp.stack(factors), owned.shape))
+
+    def invertible(self, lower: Array) -> tuple[Array, Array]:
+        """Replace singular or non-finite triangles by the identity, and say which were kept."""
+        xp = self.xp
+        kept = xp.all(xp.isfinite(lower) & (self.diagonal(lower) != 0), axis=(-2, -1))
+        kept = kept[..., None, None]
+        identity = xp.eye(lower.shape[-1], dtype=lower.dtype, device=self.device)
+        return xp.where(kept, lower, identity), kept
+
+    def cholesky_solve(self, lower: Array, rhs: Array) -> Array:
+        """Solve `lower lowerᵀ x = rhs`."""
+        # On an upper triangle LU never pivots, so it is back substitution. Reversing both axes
+        # turns the lower triangle into one.
+        xp = self.xp
+        half = xp.linalg.solve(xp.flip(lower, axis=(-2, -1)), xp.flip(rhs, axis=-2))
+        return xp.linalg.solve(lower.mT, xp.flip(half, axis=-2))
+
+    def on_one_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Call a function of small products, whose idle threads would slow what comes after."""
+        return function(*arguments)

@@ -1,0 +1,86 @@
+"""From rows to their moments."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from ulr_array._backends import Array, Backend, DType
+from ulr_array._core.batch import Batch, BatchSpec
+from ulr_array._core.dtypes import dtype_name
+from ulr_array._core.moments import Moments, all_reduce_moments, mapped, merged
+from ulr_array._core.problem import centre_batch
+from ulr_array._core.ridge import cross_covariance
+
+_CHUNK_ENTRIES, _LEAST_ROWS = 1 << 21, 256
+
+
+def no_rows(backend: Backend, spec: BatchSpec, dtype: DType) -> Moments:
+    d, k = spec.width, spec.outputs
+    shapes = [(), (), (d,), (k,), (d, d), (d, k), (k,)]
+    arrays: list[Any] = [backend.xp.zeros(s, dtype=dtype, device=backend.device) for s in shapes]
+    arrays += [spec.has_output_axis, dtype_name(backend, spec.dtype)]
+    return Moments(*arrays)
+
+
+def chunks(backend: Backend, spec: BatchSpec, batch: Batch, entries: int) -> Iterator[Batch]:
+    """Runs of rows that bound the memory of a pass with this many entries a row."""
+    size = (
+        spec.rows if backend.compiles else max(_LEAST_ROWS, spec.width, _CHUNK_ENTRIES // entries)
+    )
+    for start in range(0, spec.rows, size):
+        rows = slice(start, min(start + size, spec.rows))
+        weights = None if batch.weights is None else batch.weights[rows, :]
+        yield Batch(batch.features[rows, :], batch.targets[rows, :], weights, 0.0, 0.0, *[None] * 3)
+
+
+def gather(backend: Backend, spec: BatchSpec, batch: Batch, dtype: DType) -> Moments:
+    """One worker's moments, reading nothing. Only a chunk of rows is widened at a time."""
+
+    def of_chunk(part: Batch) -> Moments:
+        return backend.run(moments_of, (spec._replace(rows=part.features.shape[0]), dtype), part)
+
+    with backend.full_precision():
+        parts = map(of_chunk, chunks(backend, spec, batch, spec.width + spec.outputs))
+        return functools.reduce(functools.partial(merged, backend), parts)
+
+
+def moments_of_all(
+    backend: Backend, spec: BatchSpec, z: Array, y: Array, weights: Array
+) -> Moments:
+    """Every worker's moments, from rows that are already in the dtype of the arithmetic."""
+    own = spec._replace(rows=z.shape[0], has_labels=False)
+    batch = Batch(z, y, weights, 0.0, 0.0, None, None, None)
+    return all_reduce_moments(backend, moments_of(backend.among(None), (own, z.dtype), batch))
+
+
+def moments_of(backend: Backend, plan: tuple[BatchSpec, DType], batch: Batch) -> Moments:
+    xp, (spec, dtype) = backend.xp, plan
+    spec, m = spec._replace(intercept=True), spec.rows
+    problem = centre_batch(backend, spec, batch, dtype)
+    S, rows, Z_S, Y_S = problem.S, problem.rows, problem.features.values, problem.targets.values
+    if rows.weights is None:
+        total = xp.full((), m, dtype=dtype, device=backend.device)
+        concentration = 1 / total
+    else:
+        total = xp.sum(backend.cast(batch.weights, dtype))
+        concentration = xp.sum(rows.weights * rows.weights) / m**2
+    variance = backend.column_dots(Y_S, Y_S) / m
+    if rows.valid is not True:
+        variance = xp.where(rows.valid, variance, xp.full_like(variance, math.nan))
+    z, y = problem.means()
+    stats = Moments(
+        total,
+        concentration,
+        z[0, :],
+        y[0, :],
+        cross_covariance(S, Z_S, Z_S),  # both triangles
+        cross_covariance(S, Z_S, Y_S),
+        variance[0, :],
+        spec.has_output_axis,
+        dtype_name(backend, spec.dtype),
+    )
+    if batch.weights is None:
+        return stats
+    empty = xp.all(batch.weights == 0)
+    return mapped(stats, lambda x: xp.where(empty, xp.zeros_like(total), x))
