@@ -31,7 +31,6 @@ from ulr_array._accuracy.error_estimate import (
     Dots,
     Estimator,
     has_plainly_full_rank,
-    primal_effects,
     residual_rounding,
 )
 from ulr_array._backends import Array, Backend
@@ -40,30 +39,10 @@ from ulr_array._core.dual import Dual
 from ulr_array._core.factor import column_variances
 from ulr_array._core.primal import Primal
 from ulr_array._core.probes import probe_matrix
-from ulr_array._core.problem import Solution
+from ulr_array._core.problem import Means, Solution
 
 _MIXTURES, _MIXTURE_MARGIN = 8, 64
-_LEAST_ROUNDINGS = 0.25  # of the terms of a defect, which no measurement of it can see
-
-
-def estimator_of(form: Primal | Dual, mean: Array) -> Estimator:
-    S, ridge = form.problem.S, form.problem.ridge
-    backend = S.backend
-    if isinstance(form, Primal):
-        return Estimator.of(backend, form.factor, primal_effects(backend, mean))
-    # A step δ in the dual moves W by Z_Sᵀδ/m, whose size is at most ⟨δ, g⟩/m, and R by λδ.
-    at_mean = backend.gemm(mean, form.problem.features.values.mT, 1 / S.m)
-
-    def effects(step: Array, defect: Array, dots: Dots) -> Array:
-        if form.problem.spare_digits and isinstance(ridge, float):
-            on_residual = dots(step, step, ridge * ridge / S.m)
-        else:  # where λ² could overflow
-            on_residual = dots(moved := ridge * step, moved, 1 / S.m)
-        on_bias = at_mean @ step
-        rows = [dots(step, defect, 1 / S.m), on_residual, dots(on_bias, on_bias)]
-        return backend.xp.concat(rows, axis=-2)
-
-    return Estimator.of(backend, form.factor, effects)
+_LEAST_ROUNDINGS = 0.125  # of the terms of a defect, which no measurement of it can see
 
 
 class BatchError:
@@ -74,7 +53,7 @@ class BatchError:
         form: Primal | Dual,
         solution: Solution,
         estimator: Estimator,
-        means: tuple[Array, Array],
+        means: Means,
     ) -> None:
         self.form, self.solution, self.estimator, self.means = form, solution, estimator, means
         self.problem = problem = form.problem
@@ -111,8 +90,6 @@ class BatchError:
     def _equation_terms(self) -> Array:
         """The size of the terms that each equation sums, over that equation's D²."""
         dual = self.solution.dual
-        if dual is None and not self.problem.spare_digits:
-            return self._terms
         scaled = self.estimator.deviations * (self.solution.weight if dual is None else dual)
         terms = self.dots(scaled, scaled)
         return terms + self.target_size if dual is None else terms
@@ -132,19 +109,17 @@ class BatchError:
         on_weight = form.total_variance * product + in_span
         if form.start is not None:
             on_weight = on_weight + (4 * self.eps) ** 2 * self.dots(form.start, form.start)
-        spread = m * min(m, UNEVENNESS) / (backend.total(form.factor.variance) + self.tiny)
+        per_variance = gains[RESIDUAL] / (backend.total(form.factor.variance) + self.tiny)
         on_residual = self.problem.ridge * (self.problem.ridge * (m * gains[WEIGHT] * product))
-        on_residual = on_residual + (spread * gains[RESIDUAL]) * data
+        on_residual = on_residual + (m * min(m, UNEVENNESS) * per_variance) * data
         on_bias = ((mean * mean) @ self._variance) * product
         on_bias = on_bias + gains[BIAS] / (gains[WEIGHT] + self.tiny) * in_span
         return backend.xp.concat([on_weight, on_residual, on_bias], axis=-2)
 
     def assumed(self) -> Array:
         """With no measurement."""
-        errors = self.estimator.gains * (
-            (FACTOR_ROUNDINGS * self.eps) ** 2 * self._equation_terms()
-        )
-        return errors + self._floor() if isinstance(self.form, Dual) else errors
+        noise = (FACTOR_ROUNDINGS * self.eps) ** 2 * self._equation_terms()
+        return self.estimator.gains * noise + self._floor()
 
     def sampled(self) -> Array:
         """With many outputs, measuring them all costs a third of the solve.
@@ -155,7 +130,9 @@ class BatchError:
         assert isinstance(self.form, Primal)
         backend, k = self.backend, self.problem.spec.outputs
         mixtures = backend.constant(probe_matrix, k, _MIXTURES, self.problem.S.dtype)
-        pooled = self.estimator.measure(self.form.defect(self.solution, mixtures), pooled=True)
+        pooled = self.estimator.measure(
+            self.form.defect(self.solution, mixtures), Dots(backend, pooled=True)
+        )
         # The gradient weighs each output's errors by these sizes. Assume the worst of any output.
         sizes = (self.residual_size, self.weight_size, backend.xp.ones_like(self.weight_size))
         shares = [backend.column_max(size.mT) / backend.total(size) for size in sizes]
@@ -163,7 +140,7 @@ class BatchError:
         return (_MIXTURE_MARGIN * 2 / _MIXTURES) * pooled + self._floor()
 
     def measured(self) -> Array:
-        measured = self.estimator.measure(self.form.defect(self.solution), self.dots.pooled)
+        measured = self.estimator.measure(self.form.defect(self.solution), self.dots)
         if not self.problem.spare_digits:
             return abs(measured) + self._floor()
         unseen = self.estimator.gains * self._equation_terms()
@@ -183,7 +160,17 @@ class BatchError:
         accurate = errors[..., :2, :] <= (bound.tolerance / 4) * sizes
         return not backend.anywhere(~(accurate & (self.total(errors[BIAS]) <= on_bias / 2)))
 
-    def meets_bound(self, errors: Array, grad: Array, allow_zero: bool, may_read: bool) -> Array:
+    def least_gradient_size(self) -> Array:
+        """‖RWᵀ/m‖², without forming it: ⟨RᵀR, WᵀW⟩/m², less what that sum may lose in rounding."""
+        backend, S, W_S = self.backend, self.problem.S, self.solution.weight
+        R_S = S.weighted(self.solution.residual)
+        RR, WW = backend.gemm(R_S.mT, R_S, 1 / S.m), W_S.mT @ W_S
+        terms = backend.total(backend.diagonal(RR)) * self.norm
+        return (backend.inner(RR, WW) - (8 * self.eps) * terms) / S.m
+
+    def meets_bound(
+        self, errors: Array, grad_size: Array, allow_zero: bool, may_read: bool
+    ) -> Array:
         """Whether weight, gradient and bias all do, (1, 1)."""
         backend, problem, factor, bound = self.backend, self.problem, self.form.factor, self._bound
         total, m, norm = self.total, problem.S.m, self.norm
@@ -195,7 +182,6 @@ class BatchError:
             on_weight = on_weight + factor.tilt * self.weight_size
 
         per_row = 1 / m if problem.S.weights is None else backend.column_max(problem.S.weights) / m
-        grad_size = backend.all_reduce_sum(backend.squared_norm(grad))
         grad_error = self._gradient_error(errors[RESIDUAL], on_weight, per_row, grad_size, may_read)
         weight_scale = grad_scale = None
         if allow_zero:
@@ -205,12 +191,13 @@ class BatchError:
             )
             weight_scale = head_scale(backend, self._total_target, variance, n, problem.ridge, norm)
             grad_scale = (per_row * self._total_target) * weight_scale
-        accurate = bound.holds(
+        claims = [
             Claim(total(on_weight), norm, bound.if_about_zero(norm, weight_scale)),
             Claim(grad_error, grad_size, bound.if_about_zero(grad_size, grad_scale)),
-            Claim(on_bias, self._bias_size, self._total_target),
-            exact_zeros=problem.spare_digits,
-        )
+        ]
+        if problem.S.intercept:
+            claims.append(Claim(on_bias, self._bias_size, self._total_target))
+        accurate = bound.holds(*claims, exact_zeros=problem.spare_digits)
         if allow_zero and not problem.spare_digits:
             accurate = accurate | self._has_nothing_to_fit(on_weight)
         reliable = accurate & self.estimator.is_trusted()

@@ -22,7 +22,9 @@ from typing import NamedTuple, TypeAlias
 from ulr_array._backends import Array, Backend, DType
 from ulr_array._core.batch import BatchSpec
 from ulr_array._core.dtypes import limits
+from ulr_array._core.dual import Dual
 from ulr_array._core.factor import Factor
+from ulr_array._core.primal import Primal
 from ulr_array._core.probes import probe_matrix
 from ulr_array._core.rank import AMBIGUITY, rank_cutoff
 
@@ -52,15 +54,30 @@ class Dots(NamedTuple):
         dots = self.backend.column_dots(x, y)
         return dots if factor == 1 else factor * dots
 
+    def times(self, factor: float) -> "Dots":
+        return type(self)(self.backend, self.pooled, factor)
+
+    def stack(self, rows: list[Array]) -> Array:
+        return self.backend.xp.concat(rows, axis=-2)
+
+
+class HostDots(Dots):
+    """Pooled, and read as Python numbers, whose arithmetic costs far less than an array's."""
+
+    def __call__(self, x: Array, y: Array, factor: float = 1.0) -> float:
+        return factor * self.factor * self.backend.read_inner(x, y)
+
+    def stack(self, rows: list[Array]) -> list[float]:
+        return rows
+
 
 Effects: TypeAlias = Callable[[Array, Array, Dots], Array]  # of a step and its defect
 
 
-def primal_effects(backend: Backend, mean: Array) -> Effects:
+def primal_effects(mean: Array) -> Effects:
     def effects(step: Array, defect: Array, dots: Dots) -> Array:
         at_mean = mean @ step
-        rows = [dots(step, step), dots(step, defect), dots(at_mean, at_mean)]
-        return backend.xp.concat(rows, axis=-2)
+        return dots.stack([dots(step, step), dots(step, defect), dots(at_mean, at_mean)])
 
     return effects
 
@@ -77,19 +94,23 @@ class Estimator(NamedTuple):
     amplification: Array  # ‖DH⁻¹D‖², (1, 1)
 
     @staticmethod
-    def of(backend: Backend, factor: Factor, effects: Effects) -> "Estimator":
+    def of(
+        backend: Backend, factor: Factor, effects: Effects, on_host: bool = False
+    ) -> "Estimator":
         deviations = backend.xp.sqrt(factor.variance)
         n, dtype = deviations.shape[-2], deviations.dtype
         probes = deviations * backend.constant(probe_matrix, n, PROBES, dtype)
         probed = backend.detach(factor.solve(probes))
-        dots, scaled = Dots(backend, True, _PROBE_SCALE), deviations * probed
+        dots, scaled = (
+            (HostDots if on_host else Dots)(backend, True, _PROBE_SCALE),
+            deviations * probed,
+        )
         gains, amplification = effects(probed, probes, dots), dots(scaled, scaled)
         return Estimator(backend, factor, effects, deviations, probed, gains, amplification)
 
-    def measure(self, defect: Array, pooled: bool) -> Array:
+    def measure(self, defect: Array, dots: Dots) -> Array:
         """The effects of a measured defect, with a margin."""
-        step = self.factor.solve(defect)
-        return self.effects(step, defect, Dots(self.backend, pooled, STEP_MARGIN))
+        return self.effects(self.factor.solve(defect), defect, dots.times(STEP_MARGIN))
 
     def is_trusted(self) -> Array:
         """Whether the factor is close enough to H for its steps to measure errors, (1, 1).
@@ -133,3 +154,22 @@ def has_plainly_full_rank(backend: Backend, spec: BatchSpec, inverse_gap: Array)
     `inverse_gap` is about 1/σ², for the least singular value σ of the column-scaled features.
     """
     return inverse_gap * (4 * AMBIGUITY * rank_cutoff(backend, spec)) ** 2 < 1
+
+
+def estimator_of(form: Primal | Dual, mean: Array, on_host: bool = False) -> Estimator:
+    S, ridge = form.problem.S, form.problem.ridge
+    backend = S.backend
+    if isinstance(form, Primal):
+        return Estimator.of(backend, form.factor, primal_effects(mean), on_host)
+    # A step δ in the dual moves W by Z_Sᵀδ/m, whose size is at most ⟨δ, g⟩/m, and R by λδ.
+    at_mean = backend.gemm(mean, form.problem.features.values.mT, 1 / S.m)
+
+    def effects(step: Array, defect: Array, dots: Dots) -> Array:
+        if form.problem.spare_digits and isinstance(ridge, float):
+            on_residual = dots(step, step, ridge * ridge / S.m)
+        else:  # where λ² could overflow
+            on_residual = dots(moved := ridge * step, moved, 1 / S.m)
+        on_bias = at_mean @ step
+        return dots.stack([dots(step, defect, 1 / S.m), on_residual, dots(on_bias, on_bias)])
+
+    return Estimator.of(backend, form.factor, effects, on_host)

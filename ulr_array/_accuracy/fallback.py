@@ -1,4 +1,4 @@
-"""Trying routes in turn until one is reliable, and saying so when none is."""
+"""Making attempts in turn until one is reliable, and saying so when none is."""
 
 import sys
 import warnings
@@ -66,7 +66,7 @@ def first_reliable(
     attempt: Callable[[Any], SolveResult],
     configs: Sequence[Any],
     diagnose: Callable[[], None],
-    remedy: str,
+    remedy: Callable[[], str],
 ) -> SolveResult:
     """Give each task the first result that is reliable, or else the last. Reads on the host.
 
@@ -91,6 +91,6 @@ def first_reliable(
         which = f" for {failed} of the tasks" if configs[0].spec.tasks else ""
         warn(
             f"the solve could not be shown to meet its error bound{which}, so `reliable` is "
-            f"false: {remedy}"
+            f"false: {remedy()}"
         )
     return best

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from ulr_array._accuracy.fallback import SolveResult, first_reliable, remedy
@@ -85,7 +86,9 @@ def _plan(
 
     def config(dtype: DType, preconditioner: str, probes: bool) -> NewtonConfig:
         is_widened = dtype != spec.dtype and dtype != backend.xp.float32
-        tolerance = 4e-6 if dtype == backend.xp.float32 else 1e-9 if is_widened else 1e-14
+        tolerance = (
+            4e-6 if dtype == backend.xp.float32 else 1e-9 if is_widened and stops_early else 1e-14
+        )
         limit = _OPEN_LIMIT if stops_early else _FIXED_LIMIT
         if preconditioner == "blocks" and is_widened and spec.unknowns > 2 * _FIXED_LIMIT:
             limit = _BLOCKS_LIMIT
@@ -139,7 +142,7 @@ def solve_newton(
             lambda config: run(attempt, config, fixed),
             configs,
             diagnose,
-            remedy(backend, dtypes, *advice),
+            partial(remedy, backend, dtypes, *advice),
         )
     else:
         result = run(attempt, configs[0], fixed)

@@ -12,6 +12,7 @@ import array_api_extra as xpx
 
 from ulr_array._accuracy.bound import Bound
 from ulr_array._accuracy.error_estimate import (
+    Dots,
     Estimator,
     primal_effects,
     residual_rounding,
@@ -106,7 +107,7 @@ def solve_stream(
     stats = stats if spec.intercept else about_origin(stats)
     z, y, dtype = stats.feature_mean[None, :], stats.target_mean[None, :], stats.covariance.dtype
     factor, bound = _factorise(backend, spec, parts, stats, ridge), Bound.of(backend, spec, dtype)
-    estimator = Estimator.of(backend, factor, primal_effects(backend, z))
+    estimator = Estimator.of(backend, factor, primal_effects(z))
     from_data = estimator.data_effects(max(1, int(1 / float(stats.concentration))))
     from_data = from_data * residual_rounding(backend, spec.width, dtype)
     W = factor.solve(stats.cross_covariance)
@@ -118,7 +119,7 @@ def solve_stream(
         noise = (
             limits(backend, dtype).eps * (1.0 if backend.workers else rounding) / 2
         ) ** 2 * size
-        errors = abs(estimator.measure(defect, pooled=True))
+        errors = abs(estimator.measure(defect, Dots(backend, pooled=True)))
         errors = errors + estimator.gains * noise + from_data * terms
         reliable = head_meets_bound(bound, stats, ridge, factor, W, errors) & estimator.is_trusted()
         solved = Solved(W, solve_bias(backend, z, y, W) - mean, reliable)

@@ -46,6 +46,8 @@ class OneThread:
         return int(min((pool.get_num_threads() for pool in self._pools), default=1))
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        if self._callers or EVERY_POOL._callers:  # only speed depends on how long they stay
+            return function(*arguments)
         # Ctrl-C can strike between any two steps, even as `finally` begins, where it would also
         # skip a context manager's exit. So releasing is safe to repeat, and is done twice.
         caller = object()
@@ -57,6 +59,17 @@ class OneThread:
                 self._release(caller)
         finally:
             self._release(caller)
+
+    def call_unlimited(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Lift the limit for a while, from inside a `call`, whose end restores the pools anyway."""
+        with self._lock:
+            for pool, count in self._limited:
+                pool.set_num_threads(count)
+        result = function(*arguments)
+        with self._lock:
+            for pool, _ in self._limited:
+                pool.set_num_threads(1)
+        return result
 
     @contextmanager
     def scope(self) -> Iterator[None]:

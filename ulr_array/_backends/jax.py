@@ -180,6 +180,10 @@ class JaxBackend(Backend):
     def with_gradient(self, value: Array, x: Array, gradient: Array) -> Array:
         return _with_gradient(value, x, gradient)
 
+    def subtract(self, x: Array, row: Array) -> Array:
+        # XLA would otherwise compute this twice, and hold both copies.
+        return x - row if self.on_accelerator else jax.lax.optimization_barrier(x - row)
+
     def clip(self, x: Array, low: float | None = None, high: float | None = None) -> Array:
         return jnp.clip(x, low, high)
 

@@ -88,6 +88,10 @@ class Kernels(Arrays):
     def scaled_inner(self, x: Array, y: Array, scale: float) -> Array:
         return self.inner(x, y) if scale == 1 else scale * self.inner(x, y)
 
+    def read_inner(self, x: Array, y: Array) -> float:
+        """`inner` of two single matrices, read on the host."""
+        return float(self.inner(x, y)[0, 0])
+
     def total(self, x: Array) -> Array:
         """The sum over each matrix, shaped (..., 1, 1)."""
         return self.xp.sum(x, axis=(-2, -1), keepdims=True)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -53,17 +53,8 @@ class NumPyBackend(Backend):
     def has_float64(self) -> bool:
         return True
 
-    def iterate(
-        self,
-        step: Callable[[Result], Result],
-        state: Result,
-        unfinished: Callable[[Result], Array],
-        limit: int,
-        may_read: bool,
-    ) -> Result:
-        loop = functools.partial(super().iterate, step, state, unfinished, limit, may_read)
-        small = cast(Any, state)[0].size <= _FEW_ENTRIES
-        return SCIPY_POOL.call(loop) if small else loop()  # once, instead of in every step
+    def run(self, function: Callable[..., Result], plan: Any, *arrays: Any) -> Result:
+        return SCIPY_POOL.call(self.call, function, plan, *arrays)  # once, not for every solve
 
     def constant(self, make: Callable[..., Array], *key: Any) -> Array:
         return _remembered(make, *key)
@@ -163,8 +154,11 @@ class NumPyBackend(Backend):
     def inner(self, x: Array, y: Array) -> Array:
         if x.ndim != 2 or x.shape != y.shape:
             return self.total(x * y)
-        x, y = (x.T, y.T) if x.flags.f_contiguous else (x, y)  # or vdot would copy it
-        return np.vdot(x, y).reshape(1, 1)
+        # vdot would copy a matrix that is stored by columns.
+        return np.array(np.vdot(x.T, y.T) if x.flags.f_contiguous else np.vdot(x, y), ndmin=2)
+
+    def read_inner(self, x: Array, y: Array) -> float:
+        return float(np.vdot(x, y))
 
     def total(self, x: Array) -> Array:
         return np.add.reduce(x, axis=(-2, -1), keepdims=True)

@@ -18,7 +18,8 @@ _WORTH_THREADS = 4e9
 
 
 def _call(operations: float, function: Callable[..., Result], *arrays: Any) -> Result:
-    return function(*arrays) if operations > _WORTH_THREADS else SCIPY_POOL.call(function, *arrays)
+    call = SCIPY_POOL.call_unlimited if operations > _WORTH_THREADS else SCIPY_POOL.call
+    return call(function, *arrays)
 
 
 def _by_columns(lower: Array) -> tuple[Array, bool]:

@@ -254,9 +254,13 @@ class TorchBackend(Backend):
 
     def cholesky_solve(self, lower: Array, rhs: Array) -> Array:
         # Unlike torch.cholesky_solve, these never copy the factor or synchronise.
-        # Transposed, they read and return matrices that are stored by rows.
-        half = torch.linalg.solve_triangular(lower.mT, rhs.mT, upper=True, left=False)
-        return torch.linalg.solve_triangular(lower, half, upper=False, left=False).mT
+        solve = torch.linalg.solve_triangular
+        if not self.on_accelerator:
+            return solve(lower.mT, solve(lower, rhs, upper=False), upper=True)
+        # Transposed, they read and return matrices that are stored by rows, with no copy.
+        return solve(
+            lower, solve(lower.mT, rhs.mT, upper=True, left=False), upper=False, left=False
+        ).mT
 
 
 def _on(device: Any) -> Backend:

@@ -45,11 +45,11 @@ class HostBackend(NumPyBackend):
     native: Backend = field(default=NUMPY, repr=False)
 
     def run(self, function: Callable[..., Result], plan: Any, *arrays: Any) -> Result:
-        with self.native.full_precision():
-            return EVERY_POOL.call(super().run, function, plan, *arrays)
+        return EVERY_POOL.call(self.call, function, plan, *arrays)
 
     def _natively(self, primitive: Callable[..., Array], *arrays: Array) -> Array:
-        return primitive(*map(torch.from_numpy, arrays)).numpy()
+        with self.native.full_precision():
+            return primitive(*map(torch.from_numpy, arrays)).numpy()
 
     def gram(self, x: Array) -> Array:
         if _is_shared(x.size * x.shape[-1] / 4, x):

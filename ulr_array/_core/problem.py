@@ -1,12 +1,14 @@
 """A centred batch with its penalties, and what solving it gives."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from ulr_array._backends import Array, Backend, DType
 from ulr_array._core.batch import Batch, BatchSpec
 from ulr_array._core.ridge import Centred, centre, value
 from ulr_array._core.rows import Rows, prepare
 from ulr_array._core.sample import Sample, sample_of
+
+Means: TypeAlias = tuple[Array, Array]  # E_S[z] and E_S[y]
 
 
 class Problem(NamedTuple):
@@ -20,8 +22,8 @@ class Problem(NamedTuple):
     # The arithmetic is so much finer than the data that nothing need be done about its rounding.
     spare_digits: bool
 
-    def means(self) -> tuple[Array, Array]:
-        """E_S[z] and E_S[y]; zero without an intercept."""
+    def means(self) -> Means:
+        """Zero without an intercept."""
         backend = self.S.backend
         z, y = (
             backend.xp.zeros_like(x.values[..., :1, :])
