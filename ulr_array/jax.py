@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ulr_array._api.differentiable import solve_or_nan
+from ulr_array._api.differentiable import check_keywords, solve_or_nan
 from ulr_array._backends import Array
 from ulr_array._backends.jax import split_arrays
 from ulr_array._core.head import Head
@@ -25,6 +25,7 @@ def reduced_loss(features: Array, targets: Array, ridge: Array | float, **option
     It takes `reduced_objective`'s arguments. The squared loss has every derivative, and the others
     have the first. Under a transformation, a solve that is not reliable gives NaN.
     """
+    check_keywords("reduced_loss", options)
     arrays, rebuild = split_arrays({"targets": targets, "ridge": ridge, **options})
 
     def solve(features: Array, arrays: list[Array]) -> Any:
@@ -56,4 +57,5 @@ def solve_head(features: Array, targets: Array, ridge: Array | float, **options:
     It takes `reduced_objective`'s arguments. Under a transformation, a solve that is not reliable
     gives NaN.
     """
+    check_keywords("solve_head", options)
     return solve_or_nan(None, features, targets, ridge, **options).head

@@ -85,9 +85,9 @@ def _refine(
     config: SolverConfig, form: Primal | Dual, solution: Solution, rank: Array | None, means: Means
 ) -> _Judged:
     """Take every step of refinement, and then measure."""
-    estimator = estimator_of(form, means[0])
     for _ in range(config.refinements):
         solution = form.refine(solution)
+    estimator = estimator_of(form, solution, means[0])
     error = BatchError(form, solution, estimator, means)
     errors = error.measured()
     if rank is not None:
@@ -111,7 +111,7 @@ def _refine_if_needed(
         )
         if is_plainly_reliable(form, solution, means, float(misfit[0, 0]), float(norm[0, 0])):
             return _Judged(solution, misfit, norm, form.factor.succeeded, None)
-    error = BatchError(form, solution, estimator_of(form, means[0]), means)
+    error = BatchError(form, solution, estimator_of(form, solution, means[0]), means)
     for estimate in [*error.cheaper_estimates(), error.measured]:
         if error.is_plainly_accurate(errors := estimate()):
             return _judge(config, error, errors)
@@ -129,9 +129,11 @@ def _refine_in_branch(
 
     def refined() -> _Judged:
         again = replace(form, problem=centre_batch(backend, config.spec, batch, config.dtype))
-        return _refine(config, again, solution, None, means)._replace(grad=None)
+        # Under vmap both sides of the branch run.
+        start = solution._replace(weight=backend.after(error.estimator.probed, solution.weight))
+        return _refine(config, again, start, None, means)._replace(grad=None)
 
-    error = BatchError(form, solution, estimator_of(form, means[0]), means)
+    error = BatchError(form, solution, estimator_of(form, solution, means[0]), means)
     if not error.cheaper_estimates():
         return refined()
     reliable = error.meets_bound(error.assumed(), error.least_gradient_size(), False, False)

@@ -26,6 +26,7 @@ from ulr_array._core.dual import Dual
 from ulr_array._core.factor import Factor
 from ulr_array._core.primal import Primal
 from ulr_array._core.probes import probe_matrix
+from ulr_array._core.problem import Solution
 from ulr_array._core.rank import AMBIGUITY, rank_cutoff
 
 PROBES = 8
@@ -95,12 +96,12 @@ class Estimator(NamedTuple):
 
     @staticmethod
     def of(
-        backend: Backend, factor: Factor, effects: Effects, on_host: bool = False
+        backend: Backend, factor: Factor, effects: Effects, solved: Array, on_host: bool = False
     ) -> "Estimator":
         deviations = backend.xp.sqrt(factor.variance)
         n, dtype = deviations.shape[-2], deviations.dtype
         probes = deviations * backend.constant(probe_matrix, n, PROBES, dtype)
-        probed = backend.detach(factor.solve(probes))
+        probed = backend.detach(factor.solve(backend.after(solved, probes)))
         dots, scaled = (
             (HostDots if on_host else Dots)(backend, True, _PROBE_SCALE),
             deviations * probed,
@@ -110,7 +111,8 @@ class Estimator(NamedTuple):
 
     def measure(self, defect: Array, dots: Dots) -> Array:
         """The effects of a measured defect, with a margin."""
-        return self.effects(self.factor.solve(defect), defect, dots.times(STEP_MARGIN))
+        step = self.factor.solve(self.backend.after(self.probed, defect))
+        return self.effects(step, defect, dots.times(STEP_MARGIN))
 
     def is_trusted(self) -> Array:
         """Whether the factor is close enough to H for its steps to measure errors, (1, 1).
@@ -156,11 +158,13 @@ def has_plainly_full_rank(backend: Backend, spec: BatchSpec, inverse_gap: Array)
     return inverse_gap * (4 * AMBIGUITY * rank_cutoff(backend, spec)) ** 2 < 1
 
 
-def estimator_of(form: Primal | Dual, mean: Array, on_host: bool = False) -> Estimator:
+def estimator_of(
+    form: Primal | Dual, solution: Solution, mean: Array, on_host: bool = False
+) -> Estimator:
     S, ridge = form.problem.S, form.problem.ridge
     backend = S.backend
     if isinstance(form, Primal):
-        return Estimator.of(backend, form.factor, primal_effects(mean), on_host)
+        return Estimator.of(backend, form.factor, primal_effects(mean), solution.weight, on_host)
     # A step δ in the dual moves W by Z_Sᵀδ/m, whose size is at most ⟨δ, g⟩/m, and R by λδ.
     at_mean = backend.gemm(mean, form.problem.features.values.mT, 1 / S.m)
 
@@ -172,4 +176,4 @@ def estimator_of(form: Primal | Dual, mean: Array, on_host: bool = False) -> Est
         on_bias = at_mean @ step
         return dots.stack([dots(step, defect, 1 / S.m), on_residual, dots(on_bias, on_bias)])
 
-    return Estimator.of(backend, form.factor, effects, on_host)
+    return Estimator.of(backend, form.factor, effects, solution.weight, on_host)

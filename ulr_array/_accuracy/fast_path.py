@@ -81,7 +81,7 @@ def is_plainly_reliable(
         return False
     if not all(least < size < 1 / least for size in (misfit, norm, target_size, problem.ridge)):
         return False
-    estimator = estimator_of(form, z, on_host=True)
+    estimator = estimator_of(form, solution, z, on_host=True)
     if not (estimator.is_trusted() & problem.rows.valid)[0, 0]:
         return False
 

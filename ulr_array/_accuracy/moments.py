@@ -81,7 +81,7 @@ def solve_moments(
         W, factor = solve_weight(backend, Sigma + 0, C, leave_out_constants(backend, Sigma, ridge))
     z, y = stats.feature_mean[None, :], stats.target_mean[None, :]
 
-    estimator = Estimator.of(backend, factor, primal_effects(z))
+    estimator = Estimator.of(backend, factor, primal_effects(z), W)
     # Merging rounds the means, and so the spread between them.
     terms = backend.total((factor.variance.mT + z * z) @ (W * W) + stats.target_variance + y * y)
     errors = estimator.gains * ((FACTOR_ROUNDINGS * limits(backend, dtype).eps) ** 2 * terms)

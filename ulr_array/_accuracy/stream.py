@@ -107,10 +107,10 @@ def solve_stream(
     stats = stats if spec.intercept else about_origin(stats)
     z, y, dtype = stats.feature_mean[None, :], stats.target_mean[None, :], stats.covariance.dtype
     factor, bound = _factorise(backend, spec, parts, stats, ridge), Bound.of(backend, spec, dtype)
-    estimator = Estimator.of(backend, factor, primal_effects(z))
+    W = factor.solve(stats.cross_covariance)
+    estimator = Estimator.of(backend, factor, primal_effects(z), W)
     from_data = estimator.data_effects(max(1, int(1 / float(stats.concentration))))
     from_data = from_data * residual_rounding(backend, spec.width, dtype)
-    W = factor.solve(stats.cross_covariance)
     for _ in range(_PASSES):
         slope, mean, drift, size, rounding = _measure(backend, parts, stats, W)
         mean = mean * float(spec.intercept)

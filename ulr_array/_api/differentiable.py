@@ -3,13 +3,30 @@
 They have no flag to return. So where values cannot be read, an unreliable solve gives NaN.
 """
 
+import difflib
+import inspect
 import math
 from typing import Any
 
-from ulr_array._api.objective import objective_among
+from ulr_array._api.objective import objective_among, reduced_objective
 from ulr_array._backends import Array, Backend, Workers, backend_of
 from ulr_array._core.dtypes import float_dtype, is_float
 from ulr_array._core.head import Head, Reduced
+
+_KEYWORDS = tuple(inspect.signature(reduced_objective).parameters)[3:]
+
+
+def check_keywords(caller: str, options: dict[str, Any]) -> None:
+    """Raise for an option that `reduced_objective` does not take, in the caller's own name."""
+    for name in options:
+        if name not in _KEYWORDS:
+            near = "".join(
+                f" Did you mean {x!r}?" for x in difflib.get_close_matches(name, _KEYWORDS, 1)
+            )
+            raise TypeError(
+                f"{caller}() got an unexpected keyword argument {name!r}.{near} Beside its own, "
+                f"it takes {', '.join(_KEYWORDS)}"
+            )
 
 
 def _poison(backend: Backend, x: Array, reliable: Array) -> Array:

@@ -1,4 +1,4 @@
-"""`reduced_objective`: check the arguments, choose the routes, shape the results."""
+"""`reduced_objective`: check the arguments, solve by one attempt or more, shape the results."""
 
 import math
 from typing import Any
@@ -60,11 +60,11 @@ def reduced_objective(
         expansion: The predictions to expand the loss around; `previous.predict(features)` by
             default. The squared loss is its own model, wherever it is expanded.
         task_axes: This many first axes are independent problems, each with its own head.
-        solver: The first route: "auto" (by shape), "primal", "dual" or "orthogonal" for the
+        solver: The first method: "auto" (by shape), "primal", "dual" or "orthogonal" for the
             squared loss; "auto", "dense" or "cg" for the others.
         precision: The arithmetic of the solve: "auto", "float32" or "float64".
         check: Whether values may be read on the host, to raise for bad ones and to move to a
-            more careful route when needed. It is off under a tracer or graph capture.
+            more careful method when needed. It is off under a tracer or graph capture.
         safeguard: Damp the Newton step in proportion to the features' own scale, and shorten it
             until the batch's true objective does not rise. `value` is then that objective at the
             new head, and `grad` its gradient with the head held fixed.
@@ -147,12 +147,8 @@ def objective_among(
     if closed_form and not spec.tasks and solver != "orthogonal":
         operations = min(operations, _PASSES * m * (d + k))  # its products are all primitives
     # A user's own loss expects the user's own arrays.
-    if (
-        checked
-        and isinstance(loss, str)
-        and (numpy_delegate := backend.numpy_delegate(operations, *arrays))
-    ):
-        backend, spec, batch = hand_over(caller, numpy_delegate, spec, batch)
+    if checked and isinstance(loss, str) and (host := backend.numpy_delegate(operations, *arrays)):
+        backend, spec, batch = hand_over(caller, host, spec, batch)
     dtypes = arithmetic_dtypes(backend, spec, precision)
     diagnose = diagnosis(backend, spec, batch, options.loss) if checked else None
     if closed_form:
@@ -187,7 +183,7 @@ def shape_like(
     result: SolveResult,
     host: Backend | None = None,
 ) -> Reduced:
-    """`host` is the backend of `result`, if that is a stand-in."""
+    """`host` is the backend of `result`, if that is the `numpy_delegate`."""
     grad_dtype = features.dtype if is_float(backend, features) else spec.dtype
     grad = result.grad[..., :0, :] if 0 in features.shape else result.grad  # without the padding
     with backend.full_precision():

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 
+from ulr_array._backends import jax_lapack
 from ulr_array._backends.arrays import Array, DType, Result
 from ulr_array._backends.standard import Backend
 from ulr_array._backends.tracing import NO_DERIVATIVE
@@ -159,6 +160,10 @@ class JaxBackend(Backend):
     def unless(self, done: Array, result: Result, otherwise: Callable[[], Result]) -> Result:
         return jax.lax.cond(jnp.all(done), lambda: result, otherwise)  # type: ignore[no-any-return]
 
+    def after(self, earlier: Array, x: Array) -> Array:
+        # On a CPU, batched LAPACK calls wait for XLA's own threads, so two at once can deadlock.
+        return x if self.on_accelerator else x + 0 * self.detach(earlier[..., :1, :1])
+
     def derivatives_of(self, function: Callable[..., Array], like: Array, *arrays: Any) -> Array:
         # A program that takes no derivative then never computes the function.
         shape, dtype = like.shape, like.dtype
@@ -187,11 +192,19 @@ class JaxBackend(Backend):
     def clip(self, x: Array, low: float | None = None, high: float | None = None) -> Array:
         return jnp.clip(x, low, high)
 
+    def _takes_pieces(self, matrix: Array) -> bool:
+        return not self.on_accelerator and matrix.ndim == 2 and len(matrix) <= jax_lapack.LARGEST
+
     def cholesky(self, owned: Array) -> tuple[Array, Array]:
-        lower = jnp.linalg.cholesky(owned, symmetrize_input=False)
+        if self._takes_pieces(owned):
+            lower = jax_lapack.cholesky(owned)
+        else:
+            lower = jnp.linalg.cholesky(owned, symmetrize_input=False)
         return lower, jnp.all(self.diagonal(lower) > 0, axis=-2, keepdims=True)
 
     def cholesky_solve(self, lower: Array, rhs: Array) -> Array:
+        if self._takes_pieces(lower):
+            return jax_lapack.solve(lower, jax_lapack.solve(lower, rhs), transposed=True)
         return jax.scipy.linalg.cho_solve((lower, True), rhs)
 
 

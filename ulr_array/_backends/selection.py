@@ -2,7 +2,9 @@
 
 import importlib
 import os
+import shutil
 import sys
+import warnings
 from types import ModuleType
 from typing import cast
 
@@ -42,7 +44,8 @@ def get_backend(name: str = "auto") -> Backend:
     Args:
         name: "numpy", "cupy", "torch" or "jax", optionally with a device, as in "torch:cuda" or
             "torch:cuda:1". "auto" is what the environment variable ULR_BACKEND names; without
-            it, CuPy or torch if one of them finds a CUDA device, and otherwise NumPy.
+            it, CuPy or torch if one of them finds a CUDA device, and otherwise NumPy, with a
+            warning if the machine has an NVIDIA driver.
 
     Raises:
         ValueError: The name is unknown, or the device is absent.
@@ -70,12 +73,25 @@ def get_backend(name: str = "auto") -> Backend:
 
 
 def _fastest() -> Backend:
+    causes = []
     for name in ("cupy", "torch:cuda"):
         try:
             return get_backend(name)
-        except (ImportError, ValueError):
-            continue
+        except (ImportError, ValueError) as error:
+            causes.append(str(error))
+    if _has_cuda_driver():
+        warnings.warn(
+            "this machine has an NVIDIA driver, but neither CuPy nor torch can use a GPU, so the "
+            f"backend is NumPy: {'; '.join(causes)}. Set ULR_BACKEND=numpy to silence this",
+            RuntimeWarning,
+            stacklevel=3,
+        )
     return get_backend("numpy")
+
+
+def _has_cuda_driver() -> bool:
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and shutil.which("nvidia-smi") is not None
 
 
 def describe(library: str) -> tuple[str, list[str]]:
@@ -107,8 +123,10 @@ def backend_of(arrays: dict[str, Array]) -> Backend:
     """The one backend that all these named arrays share."""
     if all(type(x) is np.ndarray for x in arrays.values()):
         return NUMPY
-    (first, chosen), *others = ((name, _backend_of_one(name, x)) for name, x in arrays.items())
+    (first, chosen), *others = [(name, _backend_of_one(name, x)) for name, x in arrays.items()]
     for name, backend in others:
+        if backend is chosen:
+            continue
         if backend.xp is not chosen.xp:
             raise TypeError(
                 f"{name} is a {backend.name} array but {first} is a {chosen.name} array; "

@@ -84,7 +84,7 @@ class TorchBackend(Backend):
 
     @property
     def on_accelerator(self) -> bool:
-        return bool(self.device.type != "cpu")
+        return self.name != "torch"
 
     def is_readable(self, *arrays: Array) -> bool:
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or self.device.type == "meta":
@@ -263,16 +263,18 @@ class TorchBackend(Backend):
         ).mT
 
 
+_CPU = TorchBackend("torch", array_api_compat.torch, torch.device("cpu"))
+_HOST = HostBackend("numpy", np, "cpu", native=_CPU)
+
+
 def _on(device: Any) -> Backend:
-    name = "torch" if device.type == "cpu" else f"torch:{device.type}"
-    return TorchBackend(name, array_api_compat.torch, device)
-
-
-_HOST = HostBackend("numpy", np, "cpu", native=_on(torch.device("cpu")))
+    if device.type == "cpu":
+        return _CPU
+    return TorchBackend(f"torch:{device.type}", array_api_compat.torch, device)
 
 
 def for_array(x: Array) -> Backend:
-    return _on(x.device)
+    return _CPU if x.is_cpu else _on(x.device)
 
 
 def for_device(device: str | None) -> Backend:

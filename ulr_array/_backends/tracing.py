@@ -73,6 +73,10 @@ class Tracing(Communication):
         """`result` if every entry of `done` is true. It reads on the host unless it `compiles`."""
         return otherwise() if self.anywhere(~done) else result
 
+    def after(self, earlier: Array, x: Array) -> Array:
+        """The matrix `x`, which a compiler may not use until the matrix `earlier` is computed."""
+        return x
+
     def constant(self, make: Callable[..., Array], *key: Any) -> Array:
         """`make(self, *key)`, which the backend may remember. The caller must not change it."""
         return make(self, *key)

@@ -44,6 +44,6 @@ def solve(
     assured = factor.succeeded[0, 0] & (diagonal >= least / 2) & (diagonal > 0)
     if backend.is_known_true(assured):
         return solution, assured
-    estimator = Estimator.of(backend, factor, lambda step, _, dots: dots(step, step))
+    estimator = Estimator.of(backend, factor, lambda step, _, dots: dots(step, step), solution)
     noise = _rounding_over_tolerance(backend, spec, variance) ** 2 * backend.xp.max(variance)
     return solution, assured | (estimator.is_trusted() & (estimator.gains * noise <= 1))[0, 0]

@@ -12,10 +12,11 @@ _CHUNK_ROWS = 4096
 
 def features_of(feature_map: FeatureMap, params: Params, x: Array) -> Array:
     """The features of all rows, with the hidden layers of only one chunk held at a time."""
-    xp, n = backend_of({"x": x}).xp, x.shape[0]
+    backend, n = backend_of({"x": x}), x.shape[0]
     starts = range(0, max(n, 1), _CHUNK_ROWS)
-    chunks = [feature_map.apply(params, x[i : min(i + _CHUNK_ROWS, n), ...])[0] for i in starts]
-    return xp.concat(chunks, axis=0)
+    with backend.full_precision():
+        chunks = [feature_map.apply(params, x[i : min(i + _CHUNK_ROWS, n), ...])[0] for i in starts]
+        return backend.xp.concat(chunks, axis=0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ulr_array._api.differentiable import solve_or_nan
+from ulr_array._api.differentiable import check_keywords, solve_or_nan
 from ulr_array._api.distributed import raise_on_all_workers
 from ulr_array._backends import Array, Workers, backend_of
 from ulr_array._backends.torch import is_transformed
@@ -35,6 +35,7 @@ def reduced_loss(
     Under a tracer or with `check=False`, a solve that is not reliable gives NaN. For second
     derivatives use `reduced_objective(...).value`.
     """
+    check_keywords("reduced_loss", options)
     workers = _weigh_rows(features, targets, mask, ignore_index, process_group, options)
     arguments = {"targets": targets, "ridge": ridge, **options}
     others = [x for x in _tensors(arguments) if x.is_floating_point()]
@@ -65,6 +66,7 @@ def solve_head(
     It takes `reduced_loss`'s arguments. Use it when your loss is not the one that the head
     minimises, as on a few-shot query set.
     """
+    check_keywords("solve_head", options)
     workers = _weigh_rows(features, targets, mask, ignore_index, process_group, options)
     return _solve_tracked(workers, features, {"targets": targets, "ridge": ridge, **options}).head
 
