@@ -9,7 +9,8 @@ import pytest
 import ulr_array as ulr
 
 ROOT = Path(ulr.__file__).parent
-LAYERS = ["_backends", "_maths", "bounds", "_training"]
+MATHEMATICS = ["_core", "_accuracy", "_api", "_online", "bounds"]
+LAYERS = ["_backends", *MATHEMATICS, "_training", "_io"]
 
 
 def imports(layer):
@@ -21,13 +22,14 @@ def imports(layer):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_down(layer):
-    allowed = tuple(f"ulr_array.{name}" for name in LAYERS[: LAYERS.index(layer) + 1])
+    below = LAYERS[: LAYERS.index(layer) + 1] + ["_checks"] * (layer != "_backends")
+    allowed = tuple(f"ulr_array.{name}" for name in below)
     assert [
         m for _, m in imports(layer) if m.startswith("ulr_") and not m.startswith(allowed)
     ] == []
 
 
-@pytest.mark.parametrize("layer", ["_maths", "bounds"])
+@pytest.mark.parametrize("layer", MATHEMATICS)
 def test_the_mathematics_names_no_backend(layer):
     assert [m for _, m in imports(layer) if re.match(r"numpy|scipy|torch|jax|cupy", m)] == []
 
@@ -54,3 +56,9 @@ def test_experiments_and_examples_use_public_names(folder):
 def test_every_public_name_is_exported():
     names = [name for name, x in vars(ulr).items() if not isinstance(x, ModuleType)]
     assert sorted(ulr.__all__) == sorted(name for name in names if not name.startswith("_"))
+
+
+def test_the_cholesky_solve_exists_once():
+    users = [path for layer in MATHEMATICS for path in (ROOT / layer).rglob("*.py")]
+    found = {path.name for path in users if "cholesky_solve" in path.read_text()}
+    assert found == {"ridge.py", "factor.py"}  # the second for the triangle that QR gives

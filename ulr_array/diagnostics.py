@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ulr_array._backends import Array, backend_of
+from ulr_array._backends import Array, backend_of, on_arrays_device
 from ulr_array._checks import check_count
 from ulr_array._progress import progress_bar
 from ulr_array._training.batch_sizes import BatchSize, RowsPullback, measurements
@@ -12,6 +12,7 @@ from ulr_array._training.batch_sizes import BatchSize, RowsPullback, measurement
 __all__ = ["BatchSize", "measure_batch_sizes", "plot_batch_sizes"]
 
 
+@on_arrays_device
 def measure_batch_sizes(
     features: Array,
     targets: Array,

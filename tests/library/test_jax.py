@@ -113,3 +113,16 @@ def test_a_batch_sharded_over_devices(kind):
     assert_close(jax.jit(gradient)(z, y), grad, 1e-12)
     assert len(grad.devices()) == 2
     assert_close(grad, EXPECTED.grad + stateful(np.asarray(Z), np.asarray(Y)).grad, 1e-8)
+
+
+@pytest.mark.parametrize("function", [reduced_loss, solve_head])
+def test_a_misspelt_keyword_is_named(function):
+    with pytest.raises(TypeError, match=rf"^{function.__name__}\(\).*'intercpt'.*'intercept'\?"):
+        function(jnp.ones((4, 2)), jnp.ones(4), 0.1, intercpt=False)
+
+
+def test_a_model_predicts_at_full_precision():
+    params = list(map(jnp.asarray, ulr.MLP([4]).init(3, np.random.default_rng(0))))
+    model = ulr.Model(ulr.MLP([4]), params, ulr.Head(jnp.ones((4, 2)), jnp.ones(2)))
+    program = str(jax.make_jaxpr(model.predict)(jnp.ones((5, 3))))
+    assert program.count("precision=(Precision.HIGHEST") == program.count("dot_general") == 2

@@ -14,7 +14,7 @@ import ulr_array as ulr
 import ulr_reference
 from tests.stress.scale import IS_LONG, for_all
 from tests.support.exact import exact_newton_step, exact_objective
-from tests.support.libraries import open_library
+from tests.support.libraries import using
 from tests.support.problems import (
     TOLERANCE,
     class_shapes,
@@ -42,6 +42,8 @@ SHARDS = {
     "numpy": {"squared": 76, "many outputs": 6, "similar": 12, "large": 1, "newton": 20},
     "torch": {"squared": 24, "many outputs": 2, "large": 1, "newton": 6},
     "torch-native": {"squared": 28, "many outputs": 2, "similar": 4, "large": 1, "newton": 6},
+    "torch-meta": {"squared": 2, "newton": 1},
+    "cupy-simulated": {"squared": 2, "newton": 1},
     "strict": {"squared": 2, "newton": 1},
     "jax": {"squared": 12, "newton": 2},
     "jax-jit": {"squared": 12, "newton": 2},
@@ -59,6 +61,7 @@ CASES = [
     for kind in ("faint", "faint newton")
     for shard in range(count if IS_LONG else name == "numpy")
 ]
+LEAST_ANSWERED = {"faint": 0.6, "faint newton": 0.6}  # their results often overflow float32
 PRECISIONS = [
     {},
     {"precision": "float32"},
@@ -110,18 +113,27 @@ def ratio_to_the_bound(out, kind, z, y, options):
         right = (exact_newton_step if "newton" in kind else exact_objective)(z, y, **given)
     if "newton" in kind:
         return newton_ratio(out, right, z.dtype.name)
-    return contract_ratio(out.grad, out.head.weight, right, z, y, options)
+    return contract_ratio(out, right, z, y, options)
+
+
+@pytest.fixture
+def opened(name):
+    with using(name) as library:
+        yield library
 
 
 @pytest.mark.parametrize(("name", "kind", "shard"), CASES)
-def test_reliable_results_meet_the_bound(name, kind, shard, monkeypatch, record_property):
-    if name == "torch-native":
-        monkeypatch.setattr("ulr_array._backends.torch._SMALL_PROBLEM", 0)
-    library, counts = open_library(name), collections.Counter()
+def test_reliable_results_meet_the_bound(name, kind, shard, opened, record_property):
+    library, counts, defaults = opened, collections.Counter(), []
     number = CASES.index((name, kind, shard))
     fixed_by = number if name.startswith("jax") else None
 
-    @for_all(500 if IS_LONG else 12, number, seed=seeds, setup=setups(kind, fixed_by))
+    @for_all(
+        500 if IS_LONG else 100 if name == "numpy" and kind != "large" else 12,
+        number,
+        seed=seeds,
+        setup=setups(kind, fixed_by),
+    )
     def _(seed, setup):
         shape, dtype, (first, *flags), route = setup
         if "newton" in kind:
@@ -141,6 +153,8 @@ def test_reliable_results_meet_the_bound(name, kind, shard, monkeypatch, record_
             out = library.solve(z, y, **options | traced | route)
         ratio = ratio_to_the_bound(out, kind, z, y, options) if out.reliable else None
         assert ratio is None or ratio <= 1
+        if route.get("precision") != "float32":
+            defaults.append(bool(out.reliable))
         counts[
             "not reliable" if not out.reliable else "not judged" if ratio is None else "right"
         ] += 1
@@ -148,5 +162,8 @@ def test_reliable_results_meet_the_bound(name, kind, shard, monkeypatch, record_
     jax.clear_caches() if fixed_by is not None else None
     for verdict, count in counts.items():
         record_property(f"problems, {verdict}", count)
-    # Refusing everything would also keep the bound. Held to float32, most faint problems must be.
-    assert counts["right"] > counts.total() / (100 if "faint" in kind else 10)
+    # Refusing would also keep the bound. Only a solve that is held to float32 may do so often.
+    record_property("problems not held to float32", len(defaults))
+    record_property("problems not held to float32, reliable", sum(defaults))
+    assert defaults.count(False) <= 2 + (1 - LEAST_ANSWERED.get(kind, 0.9)) * len(defaults)
+    assert counts["not judged"] <= 2 + counts["right"] / 3

@@ -1,7 +1,9 @@
 """Calling the public functions on any library, with NumPy arrays going in and coming out."""
 
+import contextlib
 import dataclasses
 import functools
+import importlib.util
 import os
 
 import array_api_strict
@@ -12,20 +14,26 @@ from hypothesis import HealthCheck, given, settings
 
 import ulr_array as ulr
 import ulr_reference
+from tests.support import meta_device, simulated_cupy
 from ulr_array._backends import backend_of
+from ulr_array._backends import torch as torch_backend
 
-# Small CPU tensors go through NumPy unless the library is "torch-native".
+# Small CPU tensors go through NumPy unless the library is "torch-native". "torch-meta" takes an
+# accelerator's paths on the CPU, and repeats each call on the meta device.
 NAMES = [
     "numpy",
     "torch",
     "torch-native",
+    "torch-meta",
     "strict",
     "jax",
     "jax-jit",
+    "cupy-simulated",
     "cupy",
     "torch:cuda",
     "jax:gpu",
 ]
+_EMULATED = ("torch-meta", "strict", "cupy-simulated")
 EXAMPLES = int(os.environ.get("ULR_TEST_EXAMPLES", "30"))
 
 
@@ -33,6 +41,8 @@ def open_library(name):
     if name == "strict":  # on a device that refuses to mix with the default one
         placed = array_api_strict.asarray(0, device=array_api_strict.Device("device1"))
         return Library(name, backend_of({"x": placed}))
+    if name == "cupy-simulated":  # on a device that is not the current one
+        return Library(name, ulr.get_backend("cupy:cuda:1"))
     try:
         return Library(name, ulr.get_backend(name.partition("-")[0]))
     except (ImportError, ValueError):
@@ -41,9 +51,28 @@ def open_library(name):
         pytest.skip(f"{name} needs a GPU and its library")
 
 
+@contextlib.contextmanager
+def using(name):
+    """`open_library`, with what the library simulates in place."""
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        if name in ("torch-native", "torch-meta"):
+            patch.setattr(torch_backend, "_SMALL_PROBLEM", 0)
+        if name == "torch-meta":
+            patch.setattr(torch_backend.TorchBackend, "on_accelerator", True)
+            patch.setattr(torch_backend.TorchBackend, "synchronize", lambda self, x: None)
+        if name == "cupy-simulated":
+            if importlib.util.find_spec("cupy"):
+                pytest.skip("the real CuPy is installed")
+            stack.enter_context(simulated_cupy.installed())
+        yield open_library(name)
+
+
 @functools.lru_cache(typed=True)
 def _jitted(**fixed):
     return jax.jit(lambda arrays: ulr.reduced_objective(**arrays, **fixed))
+
+
+_REPEATED = set()
 
 
 @dataclasses.dataclass
@@ -63,13 +92,33 @@ class Library:
     def get(self, x):
         return jax.tree.map(self.backend.to_numpy, x)
 
+    def assert_reads_nothing(self, function, options, expected):
+        """Where an accelerator is simulated, repeat a call that must not wait for it."""
+        if self.name not in ("cupy-simulated", "torch-meta"):
+            return
+        kind = function, self.name, meta_device.outline(options)
+        if kind in _REPEATED:
+            return
+        _REPEATED.add(kind)
+        if self.name == "cupy-simulated":
+            simulated_cupy.traffic.clear()
+            function(**options)
+            assert +simulated_cupy.traffic == {}
+        else:
+            options = meta_device.on_meta(options)
+            with meta_device.Launches():
+                found = function(**options)
+            assert meta_device.outline(found) == meta_device.outline(expected)
+
     def solve(self, z, y, **options):
         """`reduced_objective`. Under jit every array, and the ridge, is traced."""
         options = {
             name: self.put(x) for name, x in {"features": z, "targets": y, **options}.items()
         }
         if not self.traced:
-            return self.get(ulr.reduced_objective(**options))
+            out = ulr.reduced_objective(**options)
+            self.assert_reads_nothing(ulr.reduced_objective, options | {"check": False}, out)
+            return self.get(out)
         traced = {
             name: options.pop(name)
             for name, x in list(options.items())
@@ -82,8 +131,9 @@ class Library:
         return self.get(ulr.fit_head(self.put(z), self.put(y), **options))
 
     def for_all(self, **strategies):
-        """Run the decorated property now: seeded, and with fewer examples where each compiles."""
-        examples = max(3, EXAMPLES // 10) if self.name.startswith("jax") else EXAMPLES
+        """Run the decorated property now: seeded, and with fewer examples where each is slow."""
+        slowness = 10 if self.name.startswith("jax") else 3 if self.name in _EMULATED else 1
+        examples = max(3, EXAMPLES // slowness)
         quick = settings(
             max_examples=examples,
             derandomize=True,

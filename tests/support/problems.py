@@ -103,8 +103,8 @@ def near_underflow(seed, z, y, options):
     return z, y, options
 
 
-def contract_ratio(grad, weight, exact, z, y, options):
-    """The worse error of gradient and weight, as a fraction of what the contract allows."""
+def contract_ratio(out, exact, z, y, options):
+    """The worst error of gradient, weight and bias, as a fraction of what the contract allows."""
     tolerance, eps = TOLERANCE[z.dtype.name], np.finfo(z.dtype).eps
     shares = np.asarray(options.get("sample_weight", np.ones(len(z))), float)[:, None]
     shares = shares / shares.sum()
@@ -117,13 +117,16 @@ def contract_ratio(grad, weight, exact, z, y, options):
     grad_scale = np.sqrt(shares.max()) * y_size * weight_scale
     worst = 0.0
     for ours, right, scale in (
-        (grad, exact.grad, grad_scale),
-        (weight, exact.head.weight, weight_scale),
+        (out.grad, exact.grad, grad_scale),
+        (out.head.weight, exact.head.weight, weight_scale),
     ):
         size = np.linalg.norm(right)
         allowed = tolerance * size + (256 * eps * scale if size < 1e-5 * scale else 0)
         worst = max(worst, np.linalg.norm(ours - right) / (allowed + 1e-90))
-    return worst
+    z_mean, y_mean = ((shares * x).sum(axis=0) for x in (z, y))
+    size = np.linalg.norm(y_mean) + np.linalg.norm(z_mean @ exact.head.weight)
+    allowed = tolerance * size + 256 * eps * y_size
+    return max(worst, np.linalg.norm(out.head.bias - exact.head.bias) / (allowed + 1e-90))
 
 
 def newton_ratio(out, right, dtype):

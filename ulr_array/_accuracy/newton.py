@@ -22,7 +22,7 @@ _WEAK_PULL = 1e-4
 # Iterations: of the dense solver; of a loop that can stop early; of one that cannot.
 _DENSE_LIMIT, _OPEN_LIMIT, _FIXED_LIMIT = 4, 1000, 50
 # With a block for each class, these go as far; except on a system so small that 50 would finish it.
-_BLOCKS_LIMIT = 17
+_BLOCKS_LIMIT = 20
 
 
 class Options(NamedTuple):

@@ -1,9 +1,12 @@
 """Choosing a ridge from a path's scores, and saying so when rounding ends the search."""
 
+import bisect
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 from ulr_array._accuracy.fallback import warn
-from ulr_array._backends import Array, Backend
+from ulr_array._backends import Backend
 from ulr_array._core.dtypes import limits
 from ulr_array._core.ridge_path import DualPath, PrimalPath, Score, least_plain_ridge
 
@@ -50,10 +53,41 @@ def _search(backend: Backend, path: PrimalPath | DualPath) -> tuple[list[float],
         count = min(most, count + _EXTENSION)
 
 
+class RidgeChoice(NamedTuple):
+    place: int  # in the grid
+    grid: list[float]
+    scores: list[Score]
+    negligible: float  # a score under which nothing is left to gain
+    is_cut_short: bool  # rounding ended the default grid's search while its scores were falling
+
+    @property
+    def ridge(self) -> float:
+        return self.grid[self.place]
+
+    def raised_until(self, accepts: Callable[[float], bool]) -> "RidgeChoice":
+        """The same choice, or else the least larger ridge that is accepted, if one is."""
+        if accepts(self.ridge):
+            return self
+        index = bisect.bisect_left(self.grid, True, self.place + 1, key=accepts)
+        return self._replace(place=index) if index < len(self.grid) else self
+
+    def is_as_good_as(self, other: "RidgeChoice") -> bool:
+        score = self.scores[self.place].value
+        return score <= self.negligible or _STILL_FALLING * score <= other.scores[other.place].value
+
+    def warn_if_cut_short(self, backend: Backend) -> None:
+        if self.is_cut_short and self.scores[self.place].value > self.negligible:
+            advice = "pass a ridge of your own" if backend.has_float64 else backend.float64_remedy
+            warn(
+                f"the search for a ridge hit its lower end at {self.ridge:.1e}, below which "
+                f"rounding hides the scores, and a smaller ridge may fit better: {advice}"
+            )
+
+
 def choose_ridge(
     backend: Backend, path: PrimalPath | DualPath, grid: list[float] | None
-) -> tuple[float, Array, Array]:
-    """The best ridge, the grid and its scores. Reads on the host."""
+) -> RidgeChoice:
+    """The ridge with the least score. Reads on the host."""
     is_default, falling = grid is None, False
     if grid is None:
         grid, scores, falling = _search(backend, path)
@@ -65,12 +99,5 @@ def choose_ridge(
         raise ValueError("no ridge could be scored: give more rows, or use larger ridges")
     if lost:
         warn(f"{lost} of the ridges are lost in rounding, so their scores are NaN: use larger ones")
-    is_cut_short = falling or best.rounding > (1 - _STILL_FALLING) * best.value
-    if is_default and is_cut_short and best.value > _NEGLIGIBLE * path.target_size:
-        advice = "pass a ridge of your own" if backend.has_float64 else backend.float64_remedy
-        warn(
-            f"the search for a ridge hit its lower end at {grid[index]:.1e}, below which rounding "
-            f"hides the scores, and a smaller ridge may fit better: {advice}"
-        )
-    values = [x.value for x in scores]
-    return grid[index], backend.asarray(grid, path.dtype), backend.asarray(values, path.dtype)
+    is_blurred = is_default and best.rounding > (1 - _STILL_FALLING) * best.value
+    return RidgeChoice(index, grid, scores, _NEGLIGIBLE * path.target_size, falling or is_blurred)

@@ -10,6 +10,7 @@ from ulr_array._core.batch import Batch, BatchSpec
 
 SQUARED_SOLVERS = ("auto", "primal", "dual", "orthogonal")
 _LAST_REFINEMENTS = 3
+_NARROW = 512  # features, for which the primal form is cheap however few the rows
 _FAINT_PENALTY = 2.0**-28  # below which float64 Cholesky fails on raw pixels
 _WORTH_BRANCHING = 1e5  # multiplications in one product; a compiled branch takes long to build
 
@@ -57,11 +58,15 @@ def _plan(
 
     if not checked:
         return [cholesky(dtypes[-1])]
-    configs = [*map(cholesky, dtypes), last]
+    # The dual form adds the columns up, so one in huge units hides the others. The primal does not.
+    lasts = [last, last._replace(form="primal")][
+        : 1 + (last.form == "dual" and spec.width <= _NARROW)
+    ]
+    configs = [*map(cholesky, dtypes), *lasts]
     if backend.compiles or penalty == 0 or not configs[0].refinements:
         return configs
     fast = configs[0]._replace(adaptive=True, allow_zero=False)
-    return [fast, cholesky(dtypes[-1]), last]
+    return [fast, cholesky(dtypes[-1]), *lasts]
 
 
 def solve_squared(

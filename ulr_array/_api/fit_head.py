@@ -12,7 +12,7 @@ from ulr_array._api.moments import gather_stream, raise_for_moments
 from ulr_array._api.newton_data import Data
 from ulr_array._api.objective import reduced_objective, shaped_head
 from ulr_array._api.stream import Part, Stream
-from ulr_array._backends import Array, Backend, backend_of
+from ulr_array._backends import Array, Backend, backend_of, on_arrays_device
 from ulr_array._checks import check_amount, check_choice, check_count, check_flag, check_strength
 from ulr_array._core.batch import Batch, BatchSpec
 from ulr_array._core.gather import chunks
@@ -27,6 +27,7 @@ from ulr_array._core.newton.hessian import LARGEST_DENSE
 _NARROW_STEPS = 25
 
 
+@on_arrays_device
 def fit_head(
     features: Any,
     targets: Array | None = None,
@@ -95,6 +96,7 @@ def is_pair(items: tuple[Any, ...]) -> bool:
     return len(items) == 2 and all(hasattr(x, "shape") for x in items)
 
 
+@on_arrays_device
 def fit_stream(
     backend: Backend,
     stream: Stream,

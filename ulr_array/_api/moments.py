@@ -3,13 +3,14 @@
 from ulr_array._api.distributed import raise_on_all_workers
 from ulr_array._api.stream import Stream
 from ulr_array._api.validation import raise_for_values, validate_and_flatten
-from ulr_array._backends import Array, Backend
+from ulr_array._backends import Array, Backend, on_arrays_device
 from ulr_array._checks import check_flag
 from ulr_array._core.dtypes import widest
 from ulr_array._core.gather import gather, no_rows
 from ulr_array._core.moments import Moments, all_reduce_moments, merged
 
 
+@on_arrays_device
 def moments(
     features: Array,
     targets: Array,

@@ -8,7 +8,7 @@ from ulr_array._accuracy.newton import NEWTON_SOLVERS, Options, solve_newton
 from ulr_array._accuracy.squared import SQUARED_SOLVERS, solve_squared
 from ulr_array._api.distributed import diagnosis, validate_on_workers
 from ulr_array._api.validation import hand_over, validate_and_flatten
-from ulr_array._backends import Array, Backend, DType, Workers
+from ulr_array._backends import Array, Backend, DType, Workers, on_arrays_device
 from ulr_array._checks import check_choice, check_flag
 from ulr_array._core.batch import BatchSpec
 from ulr_array._core.dtypes import is_float
@@ -18,6 +18,7 @@ from ulr_array._core.losses import Loss, row_loss
 _PASSES = 16  # what the squared loss does with each entry, counted in multiplications
 
 
+@on_arrays_device
 def reduced_objective(
     features: Array,
     targets: Array,

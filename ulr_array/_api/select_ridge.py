@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from ulr_array._accuracy.moments import solve_moments
-from ulr_array._accuracy.ridge_search import choose_ridge
+from ulr_array._accuracy.ridge_search import RidgeChoice, choose_ridge
 from ulr_array._api.fit_head import fit_head, fit_moments
 from ulr_array._api.moments import moments, raise_for_moments
 from ulr_array._api.objective import shaped_head
 from ulr_array._api.validation import raise_for_values, validate_and_flatten
-from ulr_array._backends import Array, Backend, Record, backend_of
+from ulr_array._backends import Array, Backend, Record, backend_of, on_arrays_device
 from ulr_array._checks import check_amount, check_flag
 from ulr_array._core.dtypes import widest
 from ulr_array._core.head import Head
@@ -25,7 +25,8 @@ class Selection(Record):
     """What `select_ridge` returns.
 
     Attributes:
-        ridge: The one with the least score.
+        ridge: The one with the least score. For `Moments` and the default grid, a larger one that
+            scores about as well is taken if only that gives a reliable head.
         head: Its head, fitted to all the rows but the hold-out's.
         ridges: The grid, as an array.
         scores: For each, the estimated mean of ‖error‖²/2 on new rows.
@@ -37,15 +38,7 @@ class Selection(Record):
     scores: Array
 
 
-class Scores(NamedTuple):
-    best: float
-    ridges: Array
-    scores: Array
-
-    def selection(self, fit: Callable[[float], Head]) -> Selection:
-        return Selection(self.best, fit(self.best), self.ridges, self.scores)
-
-
+@on_arrays_device
 def select_ridge(
     features: Array | Moments,
     targets: Array | None = None,
@@ -77,8 +70,13 @@ def select_ridge(
     if isinstance(features, Moments):
         if any(x is not None for x in (targets, classes, sample_weight)):
             raise ValueError("Moments hold their targets, classes and weights; leave those out")
-        scores = score_moments(features, holdout, grid, intercept)
-        return scores.selection(partial(fit_moments, features, intercept=intercept))
+        choice = score_moments(features, holdout, grid, intercept)
+        if grid is None and (safe := reliable_choice(features, choice, intercept)).is_as_good_as(
+            choice
+        ):
+            choice = safe
+        backend = backend_of({"moments": features.covariance})
+        return _selection(backend, choice, partial(fit_moments, features, intercept=intercept))
     options: dict[str, Any] = {"classes": classes, "sample_weight": sample_weight}
     backend, spec, batch = validate_and_flatten(
         features, targets, ridge=0.0, intercept=intercept, **options
@@ -98,7 +96,7 @@ def select_ridge(
 
     if holdout is not None:
         assert stats is not None
-        return score_moments(stats, holdout, grid, intercept).selection(fit)
+        return _selection(backend, score_moments(stats, holdout, grid, intercept), fit)
     live = spec.rows if batch.weights is None else int(backend.xp.count_nonzero(batch.weights))
     if stats is None:
         raise_for_values(backend, spec, batch)
@@ -111,8 +109,25 @@ def select_ridge(
         else:
             scorer = partial(leave_one_out, backend, spec, batch)
             path = PrimalPath(backend, stats if intercept else about_origin(stats), scorer)
-        scores = Scores(*choose_ridge(backend, path, grid))
-    return scores.selection(fit)
+        choice = choose_ridge(backend, path, grid)
+    return _selection(backend, choice, fit)
+
+
+def _selection(backend: Backend, choice: RidgeChoice, fit: Callable[[float], Head]) -> Selection:
+    choice.warn_if_cut_short(backend)
+    arrays = choice.grid, [score.value for score in choice.scores]
+    return Selection(
+        choice.ridge, fit(choice.ridge), *(backend.asarray(x, widest(backend)) for x in arrays)
+    )
+
+
+def reliable_choice(stats: Moments, choice: RidgeChoice, intercept: bool) -> RidgeChoice:
+    """A choice from the default grid, raised until the moments alone give a reliable head."""
+    backend = backend_of({"moments": stats.covariance})
+    plan, fixed = (spec_of(backend, stats, intercept), False), mapped(stats, backend.detach)
+    return choice.raised_until(
+        lambda ridge: not backend.anywhere(~backend.run(solve_moments, plan, fixed, ridge).reliable)
+    )
 
 
 def _checked_grid(ridges: Any) -> list[float]:
@@ -134,7 +149,7 @@ def score_moments(
     holdout: Moments | None,
     grid: list[float] | None,
     intercept: bool,
-) -> Scores:
+) -> RidgeChoice:
     backend = backend_of({"moments": stats.covariance})
     _require_readable(backend, stats.covariance)
     raise_for_moments(backend, "the moments", stats)
@@ -151,4 +166,4 @@ def score_moments(
         scorer = partial(held_out, backend, mapped(holdout, backend.detach))
     with backend.full_precision():
         path = PrimalPath(backend, fixed if intercept else about_origin(fixed), scorer)
-        return Scores(*choose_ridge(backend, path, grid))
+        return choose_ridge(backend, path, grid)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ulr_array._api.validation import validate_and_flatten
-from ulr_array._backends import Array, Backend
+from ulr_array._backends import Array, Backend, on_arrays_device
 from ulr_array._core.batch import Batch, BatchSpec
 from ulr_array._core.dtypes import widest
 
@@ -54,6 +54,7 @@ class Stream:
     def has_begun(self) -> bool:
         return hasattr(self, "spec")
 
+    @on_arrays_device
     def admit(self, features: Array, targets: Array, sample_weight: Array | None = None) -> Part:
         backend, spec, batch = validate_and_flatten(
             features, targets, sample_weight=sample_weight, may_be_empty=True, **self._options

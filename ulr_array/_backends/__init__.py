@@ -2,6 +2,7 @@
 
 from ulr_array._backends.arrays import Array, DType
 from ulr_array._backends.communication import Workers
+from ulr_array._backends.current_device import on_arrays_device
 from ulr_array._backends.records import STATIC, Record
 from ulr_array._backends.selection import LIBRARIES, backend_of, describe, get_backend
 from ulr_array._backends.standard import Backend
@@ -17,4 +18,5 @@ __all__ = [
     "backend_of",
     "describe",
     "get_backend",
+    "on_arrays_device",
 ]

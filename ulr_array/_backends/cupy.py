@@ -38,7 +38,7 @@ class CuPyBackend(Backend):
         return not cupy.cuda.get_current_stream().is_capturing()
 
     def full_precision(self) -> AbstractContextManager[Any]:
-        # CuPy works on the current device, wherever its arrays lie. It never warns of NaN.
+        # CuPy never warns of NaN, and its errstate governs only the solvers' checks, which wait.
         scope = ExitStack()
         scope.enter_context(self.device)
         scope.enter_context(cupyx.errstate(linalg="ignore"))

@@ -57,6 +57,8 @@ def _flat(x: Array, y: Array) -> tuple[Array, Array] | None:
 
 class TorchBackend(Backend):
     def asarray(self, x: Any, dtype: DType = None) -> Array:
+        if isinstance(x, float | list) and dtype is not None:  # never by way of float64
+            return torch.asarray(np.asarray(x).tolist(), dtype=dtype, device=self.device)
         if not isinstance(x, torch.Tensor):
             # torch refuses negative strides and warns of read-only memory.
             x = np.asarray(x)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from ulr_array._backends import STATIC, Array, Record, backend_of
+from ulr_array._backends import STATIC, Array, Record, backend_of, on_arrays_device
 from ulr_array._core.dtypes import float_dtype, wider
 
 
@@ -29,6 +29,7 @@ class Head(Record):
             object.__setattr__(self, "has_output_axis", found)
         super().__post_init__()
 
+    @on_arrays_device
     def predict(self, features: Array) -> Array:
         """Map features (..., d) to (..., k), or to (...) if the head has no k axis."""
         backend = backend_of({"features": features, "weight": self.weight, "bias": self.bias})

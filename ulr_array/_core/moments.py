@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 
-from ulr_array._backends import STATIC, Array, Backend, Record, backend_of
+from ulr_array._backends import STATIC, Array, Backend, Record, backend_of, on_arrays_device
 from ulr_array._checks import check_amount
 from ulr_array._core.batch import BatchSpec
 
@@ -41,6 +41,7 @@ class Moments(Record):
     has_output_axis: bool = field(metadata=STATIC)
     feature_dtype: str = field(metadata=STATIC)
 
+    @on_arrays_device
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of rows. The order of merging changes only the rounding."""
         if not isinstance(other, Moments):
@@ -53,6 +54,7 @@ class Moments(Record):
         with backend.full_precision():
             return merged(backend, self, other)
 
+    @on_arrays_device
     def decay(self, factor: float) -> "Moments":
         """Forget: scale every row's weight by a factor from 0 to 1, before merging newer rows."""
         if check_amount("factor", factor) > 1:

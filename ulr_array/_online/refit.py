@@ -58,7 +58,9 @@ def _choose_ridge(backend: Backend, state: HeadState, stats: Moments) -> float:
     """By generalised cross-validation if that applies, or else as `tuning` would."""
     intercept, d = state.settings.intercept, state.weight.shape[0]
     if state.settings.is_squared and stats.concentration < 1:
-        return score_moments(stats, None, None, intercept).best
+        choice = score_moments(stats, None, None, intercept)
+        choice.warn_if_cut_short(backend)
+        return choice.ridge
     scale = _typical_variance(backend, stats if intercept else about_origin(stats))
     unit = float(state.noise) or 1.0
     return unit * min(tuning.NEWTON_RIDGE, d * float(stats.concentration)) * scale

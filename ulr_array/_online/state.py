@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ulr_array._accuracy.fallback import arithmetic_dtypes
-from ulr_array._backends import STATIC, Array, Backend, Record, backend_of
+from ulr_array._backends import STATIC, Array, Backend, Record, backend_of, on_arrays_device
 from ulr_array._checks import check_amount, check_choice, check_count, check_flag, check_shape
 from ulr_array._core.batch import BatchSpec
 from ulr_array._core.dtypes import dtype_name, float_dtype, widest
@@ -70,6 +70,7 @@ class HeadState(Record):
     feature_dtype: str = field(metadata=STATIC)
 
     @property
+    @on_arrays_device
     def head(self) -> Head:
         backend = backend_of({"weight": self.weight})
         dtype = getattr(backend.xp, self.feature_dtype)
@@ -95,6 +96,7 @@ def mapped(state: HeadState, change: Callable[..., Array], *others: HeadState) -
     return HeadState(*fields)
 
 
+@on_arrays_device
 def init_head(
     in_features: int,
     out_features: int,

@@ -9,7 +9,7 @@ from ulr_array._accuracy.squared import solve_squared
 from ulr_array._api.distributed import diagnosis, validate_on_workers
 from ulr_array._api.objective import shape_like
 from ulr_array._api.validation import hand_over, validate_and_flatten
-from ulr_array._backends import Array, Backend, Workers, backend_of
+from ulr_array._backends import Array, Backend, Workers, backend_of, on_arrays_device
 from ulr_array._checks import check_flag
 from ulr_array._core.batch import Batch, BatchSpec
 from ulr_array._core.dtypes import is_float, is_integer
@@ -30,6 +30,7 @@ class Validated(NamedTuple):
         return Plan(self.spec, dtype, row_loss(state.settings.loss))
 
 
+@on_arrays_device
 def update_head(
     state: HeadState,
     features: Array,

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
-from ulr_array._backends import Array, backend_of
+from ulr_array._backends import Array, backend_of, on_arrays_device
 from ulr_array._checks import check_choice, check_count
 
 Params: TypeAlias = Sequence[Array]
@@ -47,9 +47,11 @@ class LinearMap:
     def __post_init__(self) -> None:
         object.__setattr__(self, "width", check_count("width", self.width, 1))
 
+    @on_arrays_device
     def init(self, input_size: int, rng: np.random.Generator) -> Params:
         return [rng.normal(scale=input_size**-0.5, size=(input_size, self.width))]
 
+    @on_arrays_device
     def apply(self, params: Params, x: Array) -> tuple[Array, Pullback]:
         (weight,) = params
         _, x = as_rows(x, weight)
@@ -72,6 +74,7 @@ class MLP:
             raise ValueError(f"widths must list at least one layer's width; got {self.widths!r}")
         object.__setattr__(self, "widths", tuple(check_count("widths", w, 1) for w in self.widths))
 
+    @on_arrays_device
     def init(self, input_size: int, rng: np.random.Generator) -> Params:
         gain = 2 if self.activation == "relu" else 1  # keeps the variance from layer to layer
         params: list[Array] = []
@@ -81,6 +84,7 @@ class MLP:
             params += [weight, rng.uniform(-1, 1, outputs) * inputs**-0.5]
         return params
 
+    @on_arrays_device
     def apply(self, params: Params, x: Array) -> tuple[Array, Pullback]:
         if len(params) != 2 * len(self.widths):
             raise ValueError(
@@ -93,6 +97,7 @@ class MLP:
             summed = outputs[-1] @ weight + bias
             outputs.append(xp.maximum(summed, xp.zeros_like(bias)) if relu else xp.tanh(summed))
 
+        @on_arrays_device
         def pullback(upstream: Array) -> Params:
             grads: list[Array] = []
             for layer in reversed(range(len(weights))):

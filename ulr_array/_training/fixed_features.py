@@ -11,7 +11,7 @@ import numpy as np
 
 from ulr_array._api.moments import moments
 from ulr_array._api.objective import shaped_head
-from ulr_array._backends import Array, Backend
+from ulr_array._backends import Array, Backend, on_arrays_device
 from ulr_array._checks import (
     check_amount,
     check_choice,
@@ -44,6 +44,7 @@ class Recipe(NamedTuple):
     steps: int
 
 
+@on_arrays_device
 def sgd_recipe(rows: int, *, mini_batch: bool = True) -> Recipe:
     """Settings whose excess risk is of order 1/√n, for features of norm about 1 and no intercept.
 
@@ -96,6 +97,7 @@ def _numeric_targets(backend: Backend, spec: BatchSpec, batch: Batch, like: Arra
     return backend.cast(prepare(backend, spec, batch, like.dtype).targets, like.dtype)
 
 
+@on_arrays_device
 def train_sgd(
     feature_map: FeatureMap,
     inputs: Any,
@@ -206,6 +208,7 @@ def _passes(source: Source, passes: int | None, size: int, rng: Any) -> Iterator
         yield from itertools.chain([first], chunks)
 
 
+@on_arrays_device
 def feature_moments(
     feature_map: FeatureMap,
     params: Params,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulr_array._backends import Array, Backend, backend_of
+from ulr_array._backends import Array, Backend, backend_of, on_arrays_device
 from ulr_array._checks import check_amount, check_choice, check_count
 from ulr_array._core.dtypes import float_dtype
 from ulr_array._core.losses import Loss, row_loss
@@ -29,6 +29,7 @@ class Training(NamedTuple):
     seconds: float  # with the final refit, and without evaluations
 
 
+@on_arrays_device
 def train(
     feature_map: FeatureMap,
     inputs: Array,

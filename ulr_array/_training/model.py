@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ulr_array._backends import Array, backend_of
+from ulr_array._backends import Array, backend_of, on_arrays_device
 from ulr_array._core.head import Head
 from ulr_array._training.feature_maps import FeatureMap, Params
 
@@ -38,6 +38,7 @@ class Model:
     input_scale: Array | None = None
     labels: tuple[int | str, ...] | None = None
 
+    @on_arrays_device
     def transform(self, x: Array) -> Array:
         """The features of each row of `x`."""
         backend = backend_of({"x": x, "the model": self.head.weight})

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ulr_array._backends import Array, backend_of
+from ulr_array._backends import Array, backend_of, on_arrays_device
 from ulr_array._checks import check_count, check_positive
 from ulr_array._core.dtypes import float_dtype
 from ulr_array._training.feature_maps import Params, Pullback, as_rows
@@ -37,6 +37,7 @@ class RandomFeatures:
         if self.gamma is not None:
             object.__setattr__(self, "gamma", check_positive("gamma", self.gamma))
 
+    @on_arrays_device
     def init(self, input_size: int, rng: np.random.Generator) -> Params:
         """With no data to see, the default `gamma` is that of standardised inputs."""
         spread = math.sqrt(2 * (self.gamma or 1 / input_size))
@@ -60,6 +61,7 @@ class RandomFeatures:
         )
         return [backend.asarray(p, float_dtype(backend, "x", x)) for p in drawn]
 
+    @on_arrays_device
     def apply(self, params: Params, x: Array) -> tuple[Array, Pullback]:
         frequencies, phases = params
         backend, (xp, x) = backend_of({"params": frequencies}), as_rows(x, frequencies)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ulr_array._api.objective import reduced_objective
 from ulr_array._api.validation import raise_for_values, validate_and_flatten
-from ulr_array._backends import Array, Backend, backend_of
+from ulr_array._backends import Array, Backend, backend_of, on_arrays_device
 from ulr_array._checks import check_count, check_positive
 from ulr_array._core.dtypes import widest
 from ulr_array._core.rows import prepare
@@ -74,6 +74,7 @@ class Sample(NamedTuple):
         return float(self.backend.xp.max(self.backend.xp.linalg.svdvals(x)))
 
 
+@on_arrays_device
 def batch_error(
     features: Array,
     labels: Array,

@@ -6,7 +6,7 @@ Lemma A.3 and q_m need no repair; they are `bounds.sampling_variance` and `bound
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ulr_array._backends import Array
+from ulr_array._backends import Array, on_arrays_device
 from ulr_array._checks import check_amount, check_count, check_positive
 from ulr_array.bounds import _convergence
 from ulr_array.bounds._assumptions import (
@@ -49,6 +49,7 @@ def head_norm(given: Assumptions, batch_size: int) -> float:
     return float((check_batch_size(given.rows, batch_size) / (4 * given.ridge)) ** 0.5)
 
 
+@on_arrays_device
 def batch_error(
     features: Array,
     labels: Array,

@@ -16,7 +16,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 import ulr_array as ulr
-from ulr_array._backends import Array, Backend, backend_of
+from ulr_array._backends import Array, Backend, backend_of, on_arrays_device
 from ulr_array._checks import check_amount, check_count, check_flag, check_positive
 from ulr_array._progress import progress_bar
 from ulr_array._training.loop import first_params
@@ -43,6 +43,7 @@ class Fitting(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             self._learn(X, y, sample_weight, None, partial=False)
         return self
 
+    @on_arrays_device
     def transform(self, X: Any) -> Array:
         """The features beneath the head."""
         model, x = self._model_for(X)
@@ -101,12 +102,14 @@ class Fitting(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         backend, x = _arrays.checked_inputs(self, X, reset=False)
         return self._model(backend, x.dtype), x
 
+    @on_arrays_device
     def _outputs(self, X: Any) -> Array:
         model, x = self._model_for(X)
         # In chunks, so that the features of all the rows are never held.
         rows = [x[i : min(i + 4096, x.shape[0]), :] for i in range(0, x.shape[0], 4096)]
         return backend_of({"X": x}).xp.concat([model.predict(part) for part in rows])
 
+    @on_arrays_device
     def _learn(self, X: Any, y: Any, weights: Any, classes: Any, partial: bool) -> None:
         self._check_shared_parameters()
         is_new = not self.__sklearn_is_fitted__()

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 import ulr_array as ulr
-from ulr_array._api.select_ridge import score_moments
+from ulr_array._api.select_ridge import reliable_choice, score_moments
 from ulr_array._api.validation import validate_and_flatten
 from ulr_array._backends import Array, Backend
 from ulr_array._online.scoring import stored_loss
@@ -47,14 +47,15 @@ class Job:
 
     def solve(self, stats: ulr.Moments) -> ulr.Head:
         if self.ridge is None and stats.concentration < 1:
-            return ulr.select_ridge(stats).head
+            choice = reliable_choice(stats, score_moments(stats, None, None, True), True)
+            return ulr.fit_head(stats, ridge=choice.ridge)
         return ulr.fit_head(stats, ridge=1.0 if self.ridge is None else self.ridge)
 
     def first_noise(self, data: Chunk) -> float:
         """The share of the standardised targets that these features would fail to predict."""
         stats = self.moments(data)
-        scores = self.backend.to_numpy(score_moments(stats, None, None, True).scores)
-        return 2 * float(np.nanmin(scores)) / int(stats.target_mean.shape[0])
+        choice = score_moments(stats, None, None, True)
+        return 2 * choice.scores[choice.place].value / int(stats.target_mean.shape[0])
 
     def mean_loss(self, data: Chunk) -> float:
         assert self.head is not None

@@ -10,7 +10,7 @@ from sklearn.utils.multiclass import check_classification_targets, type_of_targe
 from sklearn.utils.validation import check_array, column_or_1d
 
 import ulr_array as ulr
-from ulr_array._backends import Array, Backend, backend_of
+from ulr_array._backends import Array, Backend, backend_of, on_arrays_device
 from ulr_array._checks import check_choice
 from ulr_array._core.losses import row_loss
 from ulr_array._training.scaling import standardiser
@@ -31,6 +31,7 @@ class Regression(RegressorMixin):  # type: ignore[misc]
             self._learn(X, y, sample_weight, None, partial=True)
         return self
 
+    @on_arrays_device
     def predict(self, X: Any) -> Array:
         outputs = self._outputs(X)
         return outputs if self._has_output_axis else outputs[:, 0]
@@ -85,6 +86,7 @@ class Classification(ClassifierMixin):  # type: ignore[misc]
             )
         return self
 
+    @on_arrays_device
     def decision_function(self, X: Any) -> Array:
         """A score for each class or label; for two classes, the second's lead over the first."""
         scores = self._outputs(X)
@@ -92,6 +94,7 @@ class Classification(ClassifierMixin):  # type: ignore[misc]
             return scores - 0.5 * (self._fitted_loss == "squared")
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
+    @on_arrays_device
     def predict(self, X: Any) -> Array:
         """Labels that are numbers stay on X's device; others come as a NumPy array."""
         scores = self.decision_function(X)
@@ -103,6 +106,7 @@ class Classification(ClassifierMixin):  # type: ignore[misc]
         return backend.asarray(labels) if labels.dtype.kind in "biuf" else labels
 
     @available_if(lambda self: self.loss == "logistic")  # type: ignore[untyped-decorator]
+    @on_arrays_device
     def predict_proba(self, X: Any) -> Array:
         scores = self._outputs(X)
         backend = backend_of({"scores": scores})

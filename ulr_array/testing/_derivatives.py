@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ulr_array._backends import Array, Backend, backend_of
+from ulr_array._backends import Array, Backend, backend_of, on_arrays_device
 from ulr_array._core.losses import Loss, row_loss
 from ulr_array._training.feature_maps import FeatureMap
 
@@ -47,6 +47,7 @@ def _compare(what: str, claimed: Any, along: Callable[[float], Any], tolerance: 
     )
 
 
+@on_arrays_device
 def check_feature_map(
     feature_map: FeatureMap, params: Sequence[Array], x: Array, *, tolerance: float = 1e-5
 ) -> None:
@@ -78,6 +79,7 @@ def check_feature_map(
             _compare(what, np.sum(host(grad) * direction), along, tolerance)
 
 
+@on_arrays_device
 def check_loss(loss: Loss, predictions: Array, targets: Array, *, tolerance: float = 1e-5) -> None:
     """Raise AssertionError unless the loss's three methods agree, and it is convex, at these rows.
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from ulr_array._backends import Array
+from ulr_array._backends import Array, backend_of
 from ulr_array._backends.torch import is_transformed
+from ulr_array._core.dtypes import widest
 from ulr_array._online.state import HeadState
 
 FORMAT_VERSION = 1
@@ -85,10 +86,10 @@ def overwrite(buffers: list[Array], values: list[Array]) -> None:
             _Overwrite.apply(old, new)
 
 
-def moved_only(buffer: Array, change: Any) -> Array:
-    """Follow a module's change of device, but not of dtype."""
+def moved_only(buffer: Array, change: Any, like: Array) -> Array:
+    """Follow a module's change of device, but not of dtype. `like` has been through the change."""
+    # A device with no float64 refuses such a tensor, so it is narrowed before it moves.
+    dtype = widest(backend_of({"like": like})) if buffer.is_floating_point() else buffer.dtype
+    buffer = buffer.to(dtype) if dtype == torch.float32 else buffer
     changed = change(buffer)
-    if changed.dtype == buffer.dtype:
-        return changed
-    narrow = changed.device.type == "mps" and buffer.is_floating_point()
-    return buffer.to(changed.device, torch.float32 if narrow else buffer.dtype)
+    return changed if changed.dtype == dtype else buffer.to(changed.device).to(dtype)

@@ -81,8 +81,9 @@ class StateModule(nn.Module):  # type: ignore[misc]
 
     def _apply(self, change: Any, recurse: bool = True) -> Self:
         kept = {name: self._buffers[name] for name in (*NAMES, "format_version")}
-        self._buffers.update({name: moved_only(x, change) for name, x in kept.items()})
-        self._buffers["_like"] = change(self._like)
+        like = change(self._like)
+        moved = {name: moved_only(x, change, like) for name, x in kept.items()}
+        self._buffers.update(moved | {"_like": like})
         self._forget_calls()
         return self
 

@@ -32,8 +32,14 @@ def _objective(z: Any, labels: Any, ridge: float, weight: Any, bias: Any) -> flo
     return float(losses.mean() + ridge * np.sum(weight**2) / 2)
 
 
+def logistic_regression(alpha: float, **options: Any) -> Any:
+    """scikit-learn 1.10 takes `alpha`, and deprecates its inverse `C`."""
+    has_alpha = "alpha" in LogisticRegression().get_params()
+    return LogisticRegression(**({"alpha": alpha} if has_alpha else {"C": 1 / alpha}), **options)
+
+
 def _sklearn(z: Any, labels: Any, ridge: float, solver: str, tolerance: float) -> tuple[Any, Any]:
-    model = LogisticRegression(C=1 / (ridge * len(z)), solver=solver, tol=tolerance, max_iter=2000)
+    model = logistic_regression(ridge * len(z), solver=solver, tol=tolerance, max_iter=2000)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", ".*(line search|Line Search|ill-conditioned)")

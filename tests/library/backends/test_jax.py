@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -117,3 +120,43 @@ def test_without_float64():
             ulr.reduced_objective(features, targets, 1e-3, precision="float64")
         with pytest.warns(ulr.UnreliableWarning, match="jax_enable_x64"):
             assert not ulr.reduced_objective(jnp.tile(features[:, :8], 2), targets, 1e-12).reliable
+
+
+@pytest.mark.parametrize(("n", "columns"), [(100, 25), (131, 3), (131, 20)])
+def test_cholesky_in_pieces(n, columns):
+    rng, backend = np.random.default_rng(0), ulr.get_backend("jax:cpu")
+    x, rhs = rng.normal(size=(200, n)), rng.normal(size=(n, columns))
+    solve = jax.jit(
+        lambda gram: backend.cholesky_solve(backend.cholesky(gram)[0], jnp.asarray(rhs))
+    )
+    assert_close(solve(np.tril(x.T @ x)), np.linalg.solve(x.T @ x, rhs), 1e-12)
+
+
+def test_a_compiled_solve_refines_only_if_it_must():
+    rng = np.random.default_rng(0)
+    plain, y = rng.normal(size=(1000, 40)), rng.normal(size=(1000, 3)).astype("float32")
+    mixing = np.linalg.qr(rng.normal(size=(40, 40)))[0]
+
+    def value(z):
+        out = ulr.reduced_objective(z, jnp.asarray(y), 1e-9, precision="float32", solver="primal")
+        return out.value, out
+
+    solve = jax.jit(jax.grad(value, has_aux=True))
+    assert "cond" in str(jax.make_jaxpr(solve)(plain.astype("float32")))
+    for decades in (0, 2.2):  # without refinement, the second's error is above 1e-4
+        z = (plain * np.logspace(0, -decades, 40) @ mixing).astype("float32")
+        (grad, out), expected = solve(z), reference.reduced_objective(z, y, 1e-9)
+        assert_same(out, expected, 3e-5, scale=0)
+        assert_close(grad, expected.grad, 3e-5)
+
+
+def test_many_tasks_do_not_deadlock():
+    # Batched LAPACK calls that run at once wait for each other's threads.
+    program = """
+import jax, numpy, ulr_array
+rng = numpy.random.default_rng(0)
+z, y = (rng.normal(size=(64, 200, n)).astype("float32") for n in (48, 40))
+solve = jax.jit(jax.vmap(lambda z, y: ulr_array.reduced_objective(z, y, 1e-3).reliable))
+assert all(solve(z, y).all() for _ in range(20))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=300)

@@ -15,7 +15,8 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", [(1031, 131, 11), (131, 3001, 11), (1, 70001, 17), (2, 2, 10**6)])
-def test_a_product_made_in_pieces(layout, shape):
+def test_a_product_made_in_pieces(layout, shape, monkeypatch):
+    monkeypatch.setattr("ulr_array._backends.numpy.EVERY_POOL.has_small_kernels", True)
     rng, (m, d, k) = np.random.default_rng(0), shape
     tall, thin = rng.normal(size=(m, d)), rng.normal(size=(d, k))
     assert_close(NUMPY.matmul(LAYOUTS[layout](tall), LAYOUTS[layout](thin)), tall @ thin, 1e-13)

@@ -1,12 +1,11 @@
-import os
-
 import numpy as np
 import pytest
 import torch
 
 import ulr_array as ulr
 import ulr_reference as reference
-from tests.support.libraries import assert_close, open_library
+from tests.support.libraries import assert_close, open_library, using
+from tests.support.meta_device import Launches
 from tests.support.problems import base_problem, class_problem
 from validation.benchmark.timing import as_graph, threads
 
@@ -113,11 +112,15 @@ def test_reduced_precision_does_not_reach_the_solve(put, scope):
     z = (rng.normal(size=(256, 1)) + 0.02 * rng.normal(size=(256, 16))).astype("float32")
     z, y = put(z), put(z @ rng.normal(size=(16, 3)).astype("float32"))
     options = {"ridge": 1e-4, "precision": "float32", "check": False}
-    expected = ulr.reduced_objective(z, y, **options).head.weight
+    # Reduced precision is a setting of the whole process, so the solve avoids it in float64.
+    same = options | {"precision": "float64" if scope == "medium" else "float32"}
+    expected = ulr.reduced_objective(z, y, **same).head
+    exact = z.double() @ expected.weight.double() + expected.bias
     try:
         torch.set_float32_matmul_precision("medium" if scope == "medium" else "highest")
         with torch.autocast(z.device.type, torch.bfloat16, enabled=scope == "autocast"):
-            assert torch.equal(ulr.reduced_objective(z, y, **options).head.weight, expected)
+            assert torch.equal(ulr.reduced_objective(z, y, **options).head.weight, expected.weight)
+            assert_close(expected.predict(z).cpu(), exact.cpu(), 1e-6)
         assert (torch.get_float32_matmul_precision() == "medium") == (scope == "medium")
     finally:
         torch.set_float32_matmul_precision("highest")
@@ -132,12 +135,15 @@ def test_bfloat16():
     )
 
 
-@pytest.mark.parametrize("shape", [(700, 300), (300, 700)])
-def test_the_blocked_gram_product(put, shape):
-    rng = np.random.default_rng(0)
-    z, y = rng.normal(size=shape), rng.normal(size=(shape[0], 40))
-    out = ulr.reduced_objective(put(z), put(y), 1e-2, check=False)
-    assert_close(out.grad.cpu(), ulr.reduced_objective(z, y, 1e-2).grad, 1e-11)
+@pytest.mark.parametrize("n", [300, 1100])
+@pytest.mark.parametrize("name", ["torch", "torch-meta", "torch:cuda"])
+def test_the_blocked_gram_product(name, n):
+    x = np.random.default_rng(0).normal(size=(50, n))
+    with using(name) as library:
+        gram = library.get(library.backend.gram(library.put(x)))
+    assert_close(np.tril(gram), np.tril(x.T @ x), 1e-13)
+    # The corner above the diagonal is skipped once there is a second block.
+    assert (gram[0, -1] == 0) == (name == "torch" or n > 1024)
 
 
 def unchecked_calls(put):
@@ -174,8 +180,6 @@ def test_vmap(put):
 @pytest.mark.filterwarnings("ignore:.*(lru_cache|should not be instantiated|script_method)")
 @pytest.mark.parametrize("index", [0, 1, 2])
 def test_compiles_as_one_graph(put, index):
-    if index and not os.environ.get("ULR_TEST_ALL"):
-        pytest.skip("slow, and the module's tests compile both losses; set ULR_TEST_ALL=1")
     z, calls = unchecked_calls(put)
     expected = calls[index](z).grad.cpu()
     compiled = torch.compile(lambda z: calls[index](z).value, fullgraph=True, backend="aot_eager")
@@ -218,3 +222,52 @@ def test_work_shared_between_torch_and_numpy(shape, dtype, layout, products, mon
     assert np.array_equal(features, z)
     assert_close(out.grad, expected.grad, 100 * np.finfo(dtype).eps)
     assert_close(out.head.weight, expected.head.weight, 100 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "most"),
+    [
+        ((256, 64, 10), {}, 90),
+        ((64, 256, 10), {}, 90),
+        ((256, 64, 10), {"loss": "logistic"}, 390),
+        ((256, 64, 10), {"loss": "logistic", "solver": "cg", "prox": 0.1}, 660),
+    ],
+)
+def test_an_unchecked_call_launches_few_operations(shape, options, most):
+    m, d, k = shape
+    with torch.device("meta"):
+        z, y = torch.empty(m, d), torch.empty(m, k)
+        if options:
+            y = torch.empty(m, dtype=torch.int64)
+            options = options | {
+                "classes": k,
+                "previous": ulr.Head(torch.empty(d, k), torch.empty(k)),
+            }
+    with Launches() as launches:
+        ulr.reduced_objective(z, y, 1e-3, check=False, **options)
+    assert launches.count <= most
+
+
+@pytest.mark.filterwarnings(
+    "ignore:.*(lru_cache|should not be instantiated|script_method|_prims_common)"
+)
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+def test_inductor_compiles_the_whole_call(put, loss):
+    z, y, last = class_problem(np.random.default_rng(0), (40, 6, 3))
+    options = {"loss": loss, "previous": last, "prox": 0.1} if loss == "logistic" else {}
+    z, y = z.astype("float32"), y.astype("float32")
+    expected = reference.reduced_objective(z, y, 1e-2, **options)
+    z, y, options = put(z), put(y), {name: put(x) for name, x in options.items()}
+
+    @torch.compile(fullgraph=True)
+    def solve(z):
+        out = ulr.reduced_objective(z, y, 1e-2, check=False, **options)
+        return out.value, out.grad.detach(), out.head.weight.detach(), out.reliable
+
+    value, grad, weight, reliable = solve(z.requires_grad_(loss == "squared"))
+    assert reliable
+    assert_close(weight.cpu(), expected.head.weight, 1e-5)
+    assert_close(grad.cpu(), expected.grad, 1e-5)
+    if loss == "squared":
+        value.backward()
+        assert_close(z.grad.cpu(), expected.grad, 1e-5)

@@ -3,12 +3,13 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 from sklearn.datasets import load_breast_cancer, load_digits
-from sklearn.linear_model import LogisticRegression, PoissonRegressor
+from sklearn.linear_model import PoissonRegressor
 
 import ulr_array as ulr
 import ulr_reference as reference
 from tests.support.libraries import assert_close
 from tests.support.problems import Poisson, base_problem
+from validation.benchmark.learnt import logistic_regression
 
 PIXELS, DIGITS = (x[:400] for x in load_digits(return_X_y=True))
 LOGISTIC = {"ridge": 1e-2, "loss": "logistic", "classes": 10}
@@ -22,9 +23,7 @@ def objective(head, z=PIXELS, labels=DIGITS, ridge=1e-2, weights=None):
 
 def sklearn_head(z=PIXELS, labels=DIGITS, ridge=1e-2, weights=None, **options):
     total = len(z) if weights is None else weights.sum()
-    model = LogisticRegression(
-        C=1 / (ridge * total), solver="newton-cholesky", tol=1e-12, **options
-    )
+    model = logistic_regression(ridge * total, solver="newton-cholesky", tol=1e-12, **options)
     model.fit(z, labels, sample_weight=weights)
     return ulr.Head(model.coef_.T, model.intercept_)
 

@@ -217,3 +217,17 @@ def test_many_classes_hold_no_hessian():
     assert (
         peak_megabytes(lambda: ulr.reduced_objective(z, labels, 1e-3, **options)) < 10
     )  # of 1,331
+
+
+@pytest.mark.parametrize("loss", ["logistic", "binary"])
+@pytest.mark.parametrize("check", [True, False])
+def test_a_confident_classifier_needs_few_iterations(library, loss, check):
+    # Each class is in doubt on a few rows of its own, which one shared preconditioner cannot see.
+    rng, labels = np.random.default_rng(0), np.arange(400) % 6
+    centres = 2 * rng.normal(size=(6, 30))
+    z = (centres[labels] + 3 * rng.normal(size=(400, 30))).astype("float32")
+    options = {"ridge": 1e-3, "loss": loss, "classes": 6}
+    options |= {"previous": ulr.fit_head(z[:200], labels[:200], **options), "prox": 2**-7}
+    limit = {} if library.backend.compiles else {"max_iterations": 30}
+    out = library.solve(z, labels, solver="cg", check=check, **limit, **options)
+    assert_same(out, reference.reduced_objective(z, labels, **options), 1e-3, scale=0)

@@ -1,10 +1,16 @@
+import itertools
+import warnings
+
+import jax
 import numpy as np
 import pytest
 from sklearn.linear_model import RidgeCV
 
 import ulr_array as ulr
 import ulr_reference as reference
+from tests.support.exact import exact_objective
 from tests.support.libraries import assert_close
+from validation.benchmark.timing import peak_megabytes
 
 RIDGES = np.logspace(-6, 2, 9)
 
@@ -90,3 +96,54 @@ Z, Y = noisy(20, 3)
 def test_bad_input(arguments, options, error, match):
     with pytest.raises(error, match=match):
         ulr.select_ridge(*arguments, **options)
+
+
+@pytest.mark.parametrize("unit", [1e5, 1e12, 1e-8])
+@pytest.mark.parametrize("source", ["rows", "moments", "holdout"])
+def test_one_column_in_other_units(unit, source):
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(600, 8))
+    y, z = z.sum(axis=1) + 0.1 * rng.normal(size=600), z * np.r_[unit, np.ones(7)]
+    given = (ulr.moments(z[:200], y[:200]),) if source == "moments" else (z[:200], y[:200])
+    holdout = ulr.moments(z[200:400], y[200:400]) if source == "holdout" else None
+    head = ulr.select_ridge(*given, holdout=holdout).head
+    assert np.mean((head.predict(z[400:]) - y[400:]) ** 2) < 0.013
+
+
+@pytest.mark.parametrize("shape", [(20, 3), (7, 9)])
+def test_scores_with_a_huge_column_are_those_of_refitting_without_each_row(shape):
+    (z, y), ridges, m = noisy(*shape), [1e-3, 1.0], shape[0]
+    z[:, 1] *= 1e9
+    expected = np.zeros(2)
+    for (index, ridge), row in itertools.product(enumerate(ridges), range(m)):
+        others = (np.delete(x, row, axis=0) for x in (z, y))
+        head = exact_objective(*others, ridge * m / (m - 1)).head
+        expected[index] += np.sum((z[row] @ head.weight + head.bias - y[row]) ** 2) / (2 * m)
+    assert_close(ulr.select_ridge(z, y, ridges=ridges).scores, expected, 1e-5)
+
+
+def smooth(dtype):
+    rng, x = np.random.default_rng(0), np.linspace(-1, 1, 400)[:, None]
+    z = np.tanh(2 * x * rng.normal(size=40) + rng.normal(size=40))
+    return z.astype(dtype), np.sin(6 * x).astype(dtype)
+
+
+def test_the_search_goes_on_while_the_scores_fall():
+    z, y = smooth("float64")
+    found = ulr.select_ridge(z, y)
+    at_first_floor = ulr.fit_head(z, y, ridge=float(found.ridges[-41]))
+    errors = [np.std(head.predict(z) - y) for head in (found.head, at_first_floor)]
+    assert 20 * errors[0] < errors[1]
+
+
+def test_a_search_that_rounding_ends_says_so():
+    with jax.enable_x64(False), warnings.catch_warnings(record=True, action="always") as heard:
+        ulr.select_ridge(*map(jax.numpy.asarray, smooth("float32")))
+    assert any("hit its lower end" in str(warning.message) for warning in heard)
+
+
+@pytest.mark.parametrize("shape", [(2000, 64), (200, 300)])
+def test_many_outputs_take_little_memory(shape):
+    rng = np.random.default_rng(0)
+    z, y = rng.normal(size=shape), rng.normal(size=(shape[0], 1000))
+    assert peak_megabytes(lambda: ulr.select_ridge(z, y)) < 10 + 5 * (z.nbytes + y.nbytes) / 1e6

@@ -30,7 +30,7 @@ def test_right_or_says_so(library, route):
         right = reference.reduced_objective(z, y, **OPTIONS)
         verdicts.append(out.reliable)
         if out.reliable:
-            assert contract_ratio(out.grad, out.head.weight, right, z, y, OPTIONS) <= 1
+            assert contract_ratio(out, right, z, y, OPTIONS) <= 1
     assert verdicts[0] if route else all(verdicts)
 
 

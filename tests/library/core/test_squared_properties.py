@@ -136,7 +136,7 @@ def test_reliable_results_meet_the_bound(library):
             checked = mode.get("check", True) and not library.traced
             assert len(caught) == (checked and not out.reliable)
             if out.reliable:
-                assert contract_ratio(out.grad, out.head.weight, exact, z, y, options) <= 1
+                assert contract_ratio(out, exact, z, y, options) <= 1
             verdicts.append(out.reliable)
 
     assert np.mean(verdicts) > 0.5  # refusing everything would also keep the bound

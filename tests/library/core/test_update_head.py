@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 import ulr_array as ulr
 import ulr_reference as reference
-from tests.support.libraries import assert_close, assert_same, open_library
+from tests.support.libraries import assert_close, assert_same, open_library, using
 from tests.support.problems import TOLERANCE, Poisson, base_problem, hard_problem, seeds
+from ulr_array._online import system
 
 TRUTH = np.random.default_rng(0).normal(size=(8, 3))
 
@@ -42,6 +43,19 @@ def test_every_backend_takes_the_same_steps(library, loss):
     for ours, theirs in zip(*map(jax.tree.leaves, (found[1], expected[1])), strict=True):
         assert_close(ours, theirs, 1e-8)
     assert (found[1].steps, found[1].skipped) == (11, 1)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"loss": "logistic"}, {"loss": "binary"}, {"method": "paper"}]
+)
+@pytest.mark.parametrize("name", ["cupy-simulated", "torch-meta"])
+def test_a_step_never_waits_for_an_accelerator(name, options):
+    with using(name) as library:
+        z, y = map(library.put, next(stream(1, loss=options.get("loss", "squared"))))
+        state = ulr.init_head(8, 3, like=z, **options)
+        assert state.weight.device == z.device
+        given = {"state": state, "features": z, "targets": y}
+        library.assert_reads_nothing(ulr.update_head, given, ulr.update_head(**given))
 
 
 @pytest.mark.parametrize("intercept", [True, False])
@@ -124,11 +138,33 @@ def test_a_head_trained_elsewhere_is_kept():
     assert_close(ulr.update_head(state, z, y)[1].head.weight, TRUTH, 0.1)
 
 
+def step_by_the_reference(before, after, diagonal, z, y):
+    """The default step as one ridge problem. Only its share, ridge and damping are the head's."""
+    (m, d), share, intercept = z.shape, 1 / after.span, before.settings.intercept
+    # The memory acts as rows of its mean and covariance, which the last head fits exactly.
+    values, vectors = np.linalg.eigh(before.covariance)
+    spread = (vectors * np.sqrt(d * values.clip(0))).T
+    rows = before.mean + np.r_[spread, -spread]
+    pull = after.ridge - (1 - share) * before.ridge
+    out = reference.reduced_objective(
+        np.r_[z, rows],
+        np.r_[y, rows @ before.weight + before.bias],
+        0.0,
+        sample_weight=np.r_[np.full(m, share / m), np.full(2 * d, (1 - share) / (2 * d))],
+        intercept=intercept,
+        previous=reference.Head(before.weight * (1 - pull / diagonal), before.bias),
+        prox=diagonal,
+    )
+    return out._replace(grad=out.grad[:m] / share)
+
+
 @pytest.mark.parametrize(
     ("dtype", "precision"), [("float32", "auto"), ("float32", "float32"), ("float64", "auto")]
 )
-def test_the_default_never_skips_and_rounding_stays_within_the_bound(dtype, precision):
+def test_the_default_never_skips_and_meets_the_bound(dtype, precision, monkeypatch):
     shapes = st.tuples(st.integers(1, 40), st.integers(1, 12), st.integers(1, 3))
+    diagonals, judged, solve = [], [], system.solve
+    monkeypatch.setattr(system, "solve", lambda *a: diagonals.append(float(a[4])) or solve(*a))
 
     @open_library("numpy").for_all(seed=seeds, shape=shapes, intercept=st.booleans())
     def check(seed, shape, intercept):
@@ -137,10 +173,21 @@ def test_the_default_never_skips_and_rounding_stays_within_the_bound(dtype, prec
         z, y = ((x / (abs(x).max() or 1)).astype(dtype) for x in (z, y))
         state = ulr.init_head(d, k, like=z, intercept=intercept, precision=precision)
         for a, b in zip(np.split(z, 4), np.split(y, 4), strict=True):
-            reordered = ulr.update_head(state, a[::-1], b[::-1])[0]
-            out, state = ulr.update_head(state, a, b)
+            diagonals.clear()
+            before, (out, state) = state, ulr.update_head(state, a, b)
             assert out.reliable
-            assert_close(out.head.weight, reordered.head.weight, TOLERANCE[dtype], 1e-3)
+            if before.steps == 0 or diagonals[0] == 0:  # it has no memory yet, or no features
+                continue
+            right = step_by_the_reference(before, state, diagonals[0], a, b)
+            assert_close(state.head.weight, right.head.weight, TOLERANCE[dtype], 1e-3)
+            if not np.array_equal(out.head.weight, state.head.weight):  # the batch's own head
+                right = reference.reduced_objective(a, b, diagonals[1], intercept=intercept)
+                assert_close(out.head.weight, right.head.weight, TOLERANCE[dtype], 1e-3)
+            scale = np.linalg.norm(b) * np.linalg.norm([before.weight, right.head.weight]) / m
+            assert_close(out.grad, right.grad, TOLERANCE[dtype], 1e-2 * scale)
+            judged.append(seed)
+
+    assert len(judged) > 40
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "paper"}, {"loss": "logistic"}])

@@ -75,8 +75,6 @@ def test_partial_fit_alone(estimator):
 
 @pytest.mark.parametrize("estimator", [REGRESSORS[0], REGRESSORS[1], CLASSIFIERS[3]], ids=str)
 def test_training_stays_on_the_arrays_backend(eager, estimator):
-    if eager.name == "jax" and estimator is not REGRESSORS[1]:
-        pytest.skip("eager JAX compiles every operation; one estimator shows that it works")
     estimator = clone(estimator).set_params(max_iter=2)
     y = np.searchsorted(["ant", "bee"], NAMES) if targets_for(estimator) is NAMES else Y
     x, expected = eager.put(X[:200]), clone(estimator).fit(X[:200], y[:200]).predict(X[:200])
@@ -142,3 +140,18 @@ def test_format_version_1_still_opens():
     estimator._fitted["version"] = 2
     with pytest.raises(ValueError, match="upgrade"):
         pickle.loads(pickle.dumps(estimator))
+
+
+@pytest.mark.parametrize("estimator", REGRESSORS[:2], ids=str)
+@pytest.mark.parametrize(
+    ("level", "dtype"), [(0.3, "float64"), (3e12, "float64"), (-7.7, "float32")]
+)
+def test_a_column_that_varies_only_by_rounding_counts_as_constant(estimator, level, dtype):
+    exact = np.c_[X, np.full(len(X), level)].astype(dtype)
+    rounded, later = exact.copy(), exact[1100:] * np.r_[np.ones(X.shape[1]), 1.001].astype(dtype)
+    rounded[::2, -1] = np.nextafter(rounded[::2, -1], 0)
+    scores = [
+        clone(estimator).fit(x[:1100], Y[:1100]).score(later, Y[1100:]) for x in (rounded, exact)
+    ]
+    assert scores[0] == pytest.approx(scores[1], abs=0.01)
+    assert scores[0] > 0.8

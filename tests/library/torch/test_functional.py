@@ -84,3 +84,9 @@ def test_compiles_as_one_graph():
     z, y = torch.randn(12, 3, requires_grad=True), torch.randn(12, 2)
     compiled = torch.compile(reduced_loss, fullgraph=True, backend="aot_eager")
     assert_tensors_close(*(torch.autograd.grad(f(z, y, 0.1), z) for f in (compiled, reduced_loss)))
+
+
+@pytest.mark.parametrize("function", [reduced_loss, solve_head])
+def test_a_misspelt_keyword_is_named(function):
+    with pytest.raises(TypeError, match=rf"^{function.__name__}\(\).*'intercpt'.*'intercept'\?"):
+        function(torch.ones(4, 2), torch.ones(4), 0.1, intercpt=False)

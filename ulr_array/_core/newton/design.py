@@ -31,9 +31,10 @@ class Design(NamedTuple):
 
     def correlate(self, backend: Backend, x: Array) -> Array:
         """The weighted mean of u xᵀ, (n, k)."""
-        return backend.all_reduce_sum(
-            backend.gemm(self.inputs.mT, self.weighted(backend, x), 1 / self.rows)
-        )
+        x, share = self.weighted(backend, x), 1 / self.rows
+        if backend.on_accelerator:  # stored class by class like the solves, which saves copies
+            return backend.all_reduce_sum(backend.gemm(x.mT, self.inputs, share)).mT
+        return backend.all_reduce_sum(backend.gemm(self.inputs.mT, x, share))
 
     def mean_product(self, backend: Backend, x: Array, y: Array) -> Array:
         """The weighted mean of each row's ⟨x, y⟩, (1, 1)."""

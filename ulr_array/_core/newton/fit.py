@@ -169,7 +169,10 @@ def converge(
         )
         close = abs(decrement) <= 2 * tolerance * (size + least_size)
         arrived = close & flat & (damping == 0) & system.factored & (forcing <= 0.1) & solved
-        if backend.anywhere(arrived) and backend.anywhere(~is_short(direction, head)):
+        # With no minimum, the curvature along the steps sinks into rounding, so look before that.
+        near = abs(decrement) <= max(1e-9, 300 * precision.eps) * (size + least_size)
+        due = arrived if is_penalised else arrived | near
+        if backend.anywhere(due) and backend.anywhere(~is_short(direction, head)):
             arrived, long_steps = zero > 0, long_steps + 1
             if long_steps > _PATIENCE and not patient:
                 break

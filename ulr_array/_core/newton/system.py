@@ -57,12 +57,12 @@ class System:
         xp, is_stack = self.backend.xp, x.ndim > self.factored.ndim
         if self.preconditioner == "shared" and not is_stack:
             return self.project(self.factor.solve(x))
-        by_class = self.preconditioner != "shared"
+        by_class, axes = self.preconditioner != "shared", range(x.ndim)
         x = x.mT if by_class else x
-        columns = xp.moveaxis(x, 0, -1) if is_stack else x[..., None]
+        columns = xp.permute_dims(x, (*axes[1:], 0)) if is_stack else x[..., None]
         solved = self.factor.solve(xp.reshape(columns, (*self.factor.variance.shape[:-1], -1)))
         solved = xp.reshape(solved, columns.shape)
-        solved = xp.moveaxis(solved, -1, 0) if is_stack else solved[..., 0]
+        solved = xp.permute_dims(solved, (axes[-1], *axes[:-1])) if is_stack else solved[..., 0]
         return self.project(solved.mT if by_class else solved)
 
     def solve(self, rhs: Array, tolerance: Array | float, limit: int, may_read: bool) -> Array:
@@ -126,7 +126,8 @@ def build_system(
     if preconditioner == "dense" and zero_sum:
         # Lift the unused directions with (11ᵀ/k) ⊗ the mean of the diagonal blocks.
         blocks = xp.reshape(matrix, (*matrix.shape[:-2], k, n, k, n))
-        lift = xp.sum(xp.linalg.diagonal(xp.moveaxis(blocks, (-4, -2), (-2, -1))), axis=-1)
+        *tasks, a, i, b, j = range(blocks.ndim)
+        lift = xp.linalg.trace(xp.permute_dims(blocks, (*tasks, i, j, a, b)))
         matrix = xp.reshape(
             backend.add_scaled(blocks, 1 / k**2, lift[..., None, :, None, :]), matrix.shape
         )
