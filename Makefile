@@ -1,19 +1,23 @@
 PYTHON ?= python3
 DEV := .venv
 DEMO := .venv-demo
-GPU := .venv-gpu
-CUDA ?= 13
+WHEELS := build/wheels
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(DEV)/bin/pytest -q -n auto --dist worksteal
 # Compiling only the modules that get imported is a minute faster than compiling all of torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint pytest docs stress gpu demo benchmark wheel-check
+.PHONY: test quick lint pytest docs stress gpu gpu-wheels demo benchmark wheel-check
 
 # DATA is a folder of IDX files or an .npz file; without it the demo uses scikit-learn's digits.
 demo: $(DEMO)/.ready
 	$(DEMO)/bin/ulr-array train $(DATA)
 
 test: lint docs pytest
+
+# For daily work: the mathematics and the backends, on NumPy and eager torch.
+quick: lint
+	$(PYTEST) tests/library/core tests/library/backends tests/library/released tests/test_layers.py \
+		-k "not (jax or strict or meta or simulated or native or compiles)"
 
 lint: $(DEV)/.ready
 	$(DEV)/bin/ruff check .
@@ -30,9 +34,16 @@ docs: $(DEV)/.ready
 stress: $(DEV)/.ready
 	$(PYTEST) tests/stress --hypothesis-profile stress
 
-# DATA holds mnist and cifar-10-batches-bin; without it the paper's experiments are left out.
-gpu: $(GPU)/.ready
-	$(GPU)/bin/python -m validation.gpu $(DATA)
+# Runs in the environment of $(PYTHON), with its own torch, JAX and CuPy, and installs nothing.
+# STAGE picks stages. DATA holds mnist and cifar-10-batches-bin, for the stages that train.
+gpu:
+	PYTHONPATH="$(CURDIR):$(CURDIR)/reference:$$(printf '%s:' $(abspath $(wildcard $(WHEELS)/*.whl)))$$PYTHONPATH" \
+		$(PYTHON) -m validation.gpu $(DATA) $(if $(STAGE),--stage $(STAGE))
+
+# The pure-Python packages that a GPU host may lack, to carry to one that has no network.
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --dest $(WHEELS) \
+		array-api-compat array-api-extra array-api-strict himalaya
 
 benchmark: $(DEV)/.ready
 	$(DEV)/bin/python -m validation.benchmark $(if $(MNIST),--mnist $(MNIST))
@@ -43,9 +54,7 @@ wheel-check:
 
 $(DEV)/.ready: EXTRA := dev
 $(DEMO)/.ready: EXTRA := demo
-$(GPU)/.ready: EXTRA := dev
-$(GPU)/.ready: MORE := "cupy-cuda$(CUDA)x>=14" "jax[cuda$(CUDA)]"
-$(DEV)/.ready $(DEMO)/.ready $(GPU)/.ready: pyproject.toml
+$(DEV)/.ready $(DEMO)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-compile --editable ".[$(EXTRA)]" $(MORE)
+	$(@D)/bin/pip install --quiet --no-compile --editable ".[$(EXTRA)]"
 	touch $@

@@ -61,7 +61,6 @@ class BatchError:
         self.eps, self.tiny = limits(backend, problem.S.dtype)[:2]
         self.dots = dots = Dots(backend, pooled=problem.spare_digits)
         W_S, R_S, Y_S = solution.weight, solution.residual, problem.targets.values
-        self.total = (lambda x: x) if problem.spare_digits else backend.total
         sizes = dots(R_S, R_S, 1 / problem.S.m), dots(Y_S, Y_S, 1 / problem.S.m)
         self.weight_size = dots(W_S, W_S)
         self.residual_size, self.target_size = backend.all_reduce_sums(*sizes)
@@ -73,6 +72,9 @@ class BatchError:
             if isinstance(form, Dual):
                 self._variance = column_variances(backend, problem.features.values, problem.S.m)
             self._terms = self._residual_terms()
+
+    def total(self, by_output: Array) -> Array:
+        return by_output if self.dots.pooled else self.backend.total(by_output)
 
     def _residual_terms(self) -> Array:
         """The mean square of the terms that Z W − Y sums, and that centring rounded, (1, k)."""

@@ -103,7 +103,7 @@ def is_plainly_reliable(
         )
         weight, residual, bias = weight + in_weight, residual + in_residual, bias + in_bias
         gradient = residual * by_weight + by_residual * weight
-        return (
+        return bool(
             weight <= tolerance * norm
             and gradient <= tolerance * grad_size
             and bias <= tolerance * bias_size

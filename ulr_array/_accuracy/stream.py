@@ -94,7 +94,8 @@ def _measure(backend: Backend, parts: Parts, stats: Moments, W: Array) -> _Pass:
         high, low = product.sums(R)
         summed = exact + high
         exact, rest = summed, rest + (low + rounding_of_sum(exact, high, summed))
-        mean, drift = mean + part.S.root.mT @ R, drift + Z_S.mT @ part.S.root
+        root: Array = part.S.root
+        mean, drift = mean + root.mT @ R, drift + Z_S.mT @ root
         size, rounding = size + backend.squared_norm(R), max(rounding, product.rounding)
     slope, mean, drift, size = backend.all_reduce_sums(exact + rest, mean, drift, size)
     return _Pass(slope, mean, drift, size, rounding)

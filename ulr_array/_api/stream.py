@@ -37,7 +37,7 @@ class Stream:
     """Checks each batch as `reduced_objective` would, and that every pass has the same rows.
 
     Attributes:
-        backend, layout: Of the first batch, once one has been read.
+        backend, spec: Of the first batch, once one has been read.
         previous: The weight and bias of that option, as matrices.
     """
 

@@ -112,7 +112,7 @@ class JaxBackend(Backend):
 
     @property
     def on_accelerator(self) -> bool:
-        return (self.device.platform if self.device else jax.default_backend()) != "cpu"
+        return bool((self.device.platform if self.device else jax.default_backend()) != "cpu")
 
     @property
     def compiles(self) -> bool:

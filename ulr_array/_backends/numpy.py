@@ -54,7 +54,8 @@ class NumPyBackend(Backend):
         return True
 
     def run(self, function: Callable[..., Result], plan: Any, *arrays: Any) -> Result:
-        return SCIPY_POOL.call(self.call, function, plan, *arrays)  # once, not for every solve
+        # Once, and not for every solve.
+        return SCIPY_POOL.call(lambda: self.call(function, plan, *arrays))
 
     def constant(self, make: Callable[..., Array], *key: Any) -> Array:
         return _remembered(make, *key)
@@ -139,7 +140,7 @@ class NumPyBackend(Backend):
 
     def column_dots(self, x: Array, y: Array) -> Array:
         if x.size <= _FEW_ENTRIES:
-            return np.vecdot(x, y, axis=-2)[..., None, :]
+            return np.vecdot(x.mT, y.mT)[..., None, :]
         return np.einsum("...ij,...ij->...j", x, y)[..., None, :]
 
     def anywhere(self, condition: Array) -> bool:

@@ -45,7 +45,7 @@ class HostBackend(NumPyBackend):
     native: Backend = field(default=NUMPY, repr=False)
 
     def run(self, function: Callable[..., Result], plan: Any, *arrays: Any) -> Result:
-        return EVERY_POOL.call(self.call, function, plan, *arrays)
+        return EVERY_POOL.call(lambda: self.call(function, plan, *arrays))
 
     def _natively(self, primitive: Callable[..., Array], *arrays: Array) -> Array:
         with self.native.full_precision():

@@ -27,8 +27,8 @@ class Centred(NamedTuple):
     """Z_S or Y_S, and its mean in two parts. Both are None without an intercept."""
 
     values: Array
-    pivot: Array | None
-    offset: Array | None
+    pivot: Array
+    offset: Array
 
 
 def centre(S: Sample, x: Array) -> Centred:

@@ -5,7 +5,7 @@ covariance Σ, and it already holds the last ridge λ₀. With the batch's share
 
     a·batch(V) + (1 − a)·past(V) + λ‖W‖²/2 + κ‖W − W₀‖²/2.
 
-Moments merge as in `moments.record`. About the merged mean, the bias parts from the weight:
+Moments merge as in `_core.moments`. About the merged mean, the bias parts from the weight:
 
     (Σ' + (λ + κ)I) Δ = −a·(the batch's slope about that mean) − (λ − (1 − a)λ₀) W₀.
 

@@ -1,4 +1,4 @@
-"""One batch, from rows to the next state, on detached arrays and by a route fixed beforehand."""
+"""One batch, from rows to the next state, on detached arrays and by a method fixed beforehand."""
 
 import math
 from dataclasses import replace

@@ -59,6 +59,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m validation.benchmark", description=__doc__)
     parser.add_argument("--only", choices=SUITES, help="run one suite")
     parser.add_argument("--smoke", action="store_true", help="tiny shapes, to test the script")
+    parser.add_argument("--gpu-only", action="store_true", help="leave out the tables for the CPU")
     parser.add_argument("--plots", type=Path, default=Path("validation/results"), metavar="DIR")
     parser.add_argument(
         "--mnist",
@@ -67,10 +68,11 @@ def main(argv: list[str] | None = None) -> None:
         help="for the learnt and estimators suites; California housing is looked for beside it",
     )
     arguments = parser.parse_args(argv)
+    effort = SMOKE if arguments.smoke else FULL._replace(on_cpu=not arguments.gpu_only)
     print(machine(), end="\n\n")
     for name in [arguments.only] if arguments.only else SUITES:
         comparisons = []
-        for result in SUITES[name](SMOKE if arguments.smoke else FULL, arguments.mnist):
+        for result in SUITES[name](effort, arguments.mnist):
             if isinstance(result, Comparison):
                 comparisons.append(result)
             print(result if isinstance(result, str) else result.markdown(), flush=True)

@@ -47,8 +47,9 @@ def _table(title: str, device: str, effort: Effort, graphed: bool = False) -> st
 
 
 def run(effort: Effort, mnist: Path | None) -> Iterator[str]:
-    with threads(None) as setting:
-        yield _table(f"CPU, {setting}", "cpu", effort)
+    if effort.on_cpu:
+        with threads(None) as setting:
+            yield _table(f"CPU, {setting}", "cpu", effort)
     if torch.cuda.is_available():
         yield _table("GPU", "cuda", effort)
         yield _table("CUDA graph", "cuda", effort, graphed=True)

@@ -96,12 +96,13 @@ def _largest(shape: Shape, effort: Effort) -> str:
 def run(effort: Effort, mnist: Path | None) -> Iterator[Comparison | str]:
     small = [(64, 8, 3)] if effort is SMOKE else None
     ours = {"torch": ("torch", True), "NumPy": ("numpy", True)}
-    for count in (None, 1):
+    for count in (None, 1) if effort.on_cpu else ():
         with threads(count) as setting:
             title = f"Logistic loss, CPU, {setting}"
             shapes = tqdm(small or CPU_SHAPES, title, leave=False, disable=None)
             yield Comparison(title, {s: race(_rivals(s, "torch", ours), effort) for s in shapes})
-    yield _largest(small[0] if small else LARGEST, effort)
+    if effort.on_cpu:
+        yield _largest(small[0] if small else LARGEST, effort)
     if torch.cuda.is_available():
         ours = {"torch": ("torch:cuda", True), "CUDA graph": ("torch:cuda", False)}
         times = {s: race(_rivals(s, "torch:cuda", ours), effort) for s in small or GPU_SHAPES}

@@ -25,6 +25,7 @@ from validation.benchmark.timing import (
 )
 
 RIDGE = 1e-3
+NUMPY = ulr.get_backend("numpy")
 CPU_SHAPES = [(1024, 128, 10), (4096, 84, 10), (256, 2048, 100), (4096, 512, 10), (4096, 1024, 100)]
 LARGE_SHAPES = [(4096, 2048, 1000), (65536, 1024, 100)]
 GPU_SHAPES = [*CPU_SHAPES, *LARGE_SHAPES]
@@ -60,10 +61,10 @@ def jax_autodiff(z: Any, y: Any) -> Any:
     return jnp.square(zc @ weight - yc).sum() / (2 * m) + RIDGE * jnp.square(weight).sum() / 2
 
 
-def bare(z: Any, y: Any) -> Any:
-    """The NumPy backend's own primitives and nothing else: no value, no checks, no estimate."""
-    backend, (m, d) = ulr.get_backend("numpy"), z.shape
-    a, b = (backend.subtract(x, np.full((1, m), 1 / m, x.dtype) @ x) for x in (z, y))
+def bare(z: Any, y: Any, backend: ulr.Backend = NUMPY) -> Any:
+    """A backend's own primitives and nothing else: no value, no checks, no estimate."""
+    m, d = z.shape
+    a, b = (backend.subtract(x, backend.column_means(x)) for x in (z, y))
     gram = backend.add_to_diagonal(backend.gram(a if m > d else a.T), m * RIDGE)
     lower = backend.cholesky(gram)[0]
     if m > d:
@@ -127,6 +128,7 @@ def _gpu_rivals(shape: Shape) -> dict[str, Call]:
         "Autodiff": partial(autodiff, *problem(shape, "torch:cuda")),
         "torch": ours(shape, "torch:cuda"),
         "CUDA graph": as_graph(ours(shape, "torch:cuda", check=False)),
+        "Bare torch": partial(bare, *problem(shape, "torch:cuda"), ulr.get_backend("torch:cuda")),
     }
     if importlib.util.find_spec("cupy"):
         rivals["CuPy"] = ours(shape, "cupy")
@@ -135,7 +137,7 @@ def _gpu_rivals(shape: Shape) -> dict[str, Call]:
 
 def run(effort: Effort, mnist: Path | None) -> Iterator[Comparison]:
     shapes = SMOKE_SHAPES if effort is SMOKE else CPU_SHAPES
-    for count in (None, 1):
+    for count in (None, 1) if effort.on_cpu else ():
         with threads(count) as setting:
             title, with_jax = f"Squared loss, CPU, {setting}", count is None  # it ignores limits
             progress = tqdm(shapes, title, leave=False, disable=None)

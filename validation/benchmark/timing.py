@@ -21,6 +21,7 @@ class Effort(NamedTuple):
     rounds: int
     seconds: float  # for each rival in each round
     rest: float  # lets the last rival's idle threads stop spinning
+    on_cpu: bool = True  # whether to time the CPU, in suites that also time a GPU
 
 
 FULL, SMOKE = Effort(5, 0.25, 0.15), Effort(1, 0.0, 0.0)
