@@ -55,7 +55,7 @@ def _noise(
     eps = limits(S.backend, S.dtype).eps
     if S.intercept:
         z, y = problem.features.offset, problem.targets.offset
-        moved = z.mT * solution.weight
+        moved = z.mT * solution.weight if isinstance(form, Primal) else z * norm**0.5
         centring = dots(moved, moved) + dots(y, y)
     if isinstance(form, Primal):
         scaled = deviations * solution.weight

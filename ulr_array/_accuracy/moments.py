@@ -33,10 +33,9 @@ class Solved(NamedTuple):
     reliable: Array  # (1, 1)
 
 
-def leave_out_constants(backend: Backend, covariance: Array, ridge: Array | float) -> Array:
+def leave_out_constants(backend: Backend, variance: Array, ridge: Array | float) -> Array:
     """The ridge for each column. A constant one needs some, and gets no weight with any."""
-    variance = backend.detach(backend.diagonal(covariance))
-    return ridge + backend.cast(variance + ridge == 0, covariance.dtype)
+    return ridge + backend.cast(variance + ridge == 0, variance.dtype)
 
 
 def head_meets_bound(
@@ -78,7 +77,8 @@ def solve_moments(
         factor = factorise_by_eigh(backend, spec, Sigma)
         W = factor.solve(C)
     else:
-        W, factor = solve_weight(backend, Sigma + 0, C, leave_out_constants(backend, Sigma, ridge))
+        added = leave_out_constants(backend, backend.diagonal(Sigma), ridge)
+        W, factor = solve_weight(backend, Sigma + 0, C, added)
     z, y = stats.feature_mean[None, :], stats.target_mean[None, :]
 
     estimator = Estimator.of(backend, factor, primal_effects(z), W)

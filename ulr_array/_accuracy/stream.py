@@ -63,7 +63,7 @@ def _factorise(
     backend: Backend, spec: BatchSpec, parts: Parts, stats: Moments, ridge: float
 ) -> Factor:
     Sigma, xp = stats.covariance, backend.xp
-    added = leave_out_constants(backend, Sigma, ridge)
+    added = leave_out_constants(backend, backend.diagonal(Sigma), ridge)
     if backend.workers is not None:  # QR would need every row in one place
         return (
             factorise(backend, Sigma + 0, added)

@@ -21,8 +21,8 @@ def limits(backend: Backend, dtype: DType) -> Limits:
 
 
 def _is_bfloat16(x: Array) -> bool:
-    """NumPy's and CuPy's `isdtype` raise for it."""
-    return str(x.dtype).endswith("bfloat16")
+    """In NumPy or CuPy, where it is an extension that `isdtype` raises for."""
+    return getattr(x.dtype, "kind", "") == "V" and str(x.dtype) == "bfloat16"
 
 
 def is_float(backend: Backend, x: Array) -> bool:

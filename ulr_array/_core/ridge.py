@@ -92,4 +92,5 @@ def feature_gradient(S: Sample, R_S: Array, W_S: Array, over: Array | None = Non
     """∇h_S. It may be written `over` Z_S, if that is no longer needed, which halves the memory."""
     if over is None:
         return S.backend.gemm(S.weighted(R_S), W_S.mT, 1 / S.m)
-    return S.backend.matmul_over(over, S.weighted(R_S), W_S.mT / S.m)
+    R_S, W_S = (R_S / S.m, W_S) if R_S.shape[-2] < W_S.shape[-2] else (R_S, W_S / S.m)
+    return S.backend.matmul_over(over, S.weighted(R_S), W_S.mT)

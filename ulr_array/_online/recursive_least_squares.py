@@ -69,7 +69,9 @@ def plan_move(backend: Backend, spec: BatchSpec, state: HeadState, batch: Summar
     kept, added = (1 - a) * state.mass, a * batch.mass
     mass, apart = kept + added, batch.mean - state.mean
     between = (kept * added / mass * apart)[:, None] * apart
-    covariance = (1 - a) * state.covariance + a * batch.covariance + between
+    covariance = backend.add_scaled(
+        backend.add_scaled(between, a, batch.covariance), 1 - a, state.covariance
+    )
     variance = backend.diagonal(covariance)
     scale = xp.mean(backend.diagonal(state.covariance)) / state.mass
     scale = xp.where(scale > 0, scale, xp.mean(variance) / mass)

@@ -39,7 +39,7 @@ def solve(
     `variance` is the matrix's own diagonal, and `least` is `least_diagonal` of that.
     """
     solution, factor = solve_weight(
-        backend, matrix + 0, rhs, leave_out_constants(backend, matrix, diagonal)
+        backend, matrix + 0, rhs, leave_out_constants(backend, variance, diagonal)
     )
     assured = factor.succeeded[0, 0] & (diagonal >= least / 2) & (diagonal > 0)
     if backend.is_known_true(assured):

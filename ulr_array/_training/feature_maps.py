@@ -47,7 +47,6 @@ class LinearMap:
     def __post_init__(self) -> None:
         object.__setattr__(self, "width", check_count("width", self.width, 1))
 
-    @on_arrays_device
     def init(self, input_size: int, rng: np.random.Generator) -> Params:
         return [rng.normal(scale=input_size**-0.5, size=(input_size, self.width))]
 
@@ -55,7 +54,7 @@ class LinearMap:
     def apply(self, params: Params, x: Array) -> tuple[Array, Pullback]:
         (weight,) = params
         _, x = as_rows(x, weight)
-        return x @ weight, lambda upstream: [x.mT @ upstream]
+        return x @ weight, on_arrays_device(lambda upstream: [x.mT @ upstream])
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,6 @@ class MLP:
             raise ValueError(f"widths must list at least one layer's width; got {self.widths!r}")
         object.__setattr__(self, "widths", tuple(check_count("widths", w, 1) for w in self.widths))
 
-    @on_arrays_device
     def init(self, input_size: int, rng: np.random.Generator) -> Params:
         gain = 2 if self.activation == "relu" else 1  # keeps the variance from layer to layer
         params: list[Array] = []
