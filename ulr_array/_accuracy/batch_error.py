@@ -180,6 +180,8 @@ class BatchError:
         if not problem.spare_digits:
             on_weight = on_weight + underflow_error(backend, factor.variance + factor.ridge, norm)
             on_bias = on_bias + bias_rounding(backend, self.means[0], self.solution.weight)
+        if self.eps > limits(backend, problem.spec.dtype).eps:  # the bound allows for finer means
+            on_bias = on_bias + self.eps**2 * total(self._terms)
         if factor.tilt is not None:
             on_weight = on_weight + factor.tilt * self.weight_size
 

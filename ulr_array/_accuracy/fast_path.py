@@ -75,11 +75,13 @@ def is_plainly_reliable(
     S, R, Y = problem.S, problem.S.weighted(solution.residual), problem.targets.values
     backend, dots = S.backend, HostDots(S.backend, pooled=True)
     given, eps = limits(backend, problem.spec.dtype), limits(backend, S.dtype).eps
-    least = max(given.tiny, limits(backend, S.dtype).tiny) ** 0.25
+    least = given.tiny**0.25
     target_size = dots(Y, Y, 1 / S.m)
     if isinstance(form, Dual) and form.start is not None:  # whose rounding `_noise` leaves out
         return False
-    if not all(least < size < 1 / least for size in (misfit, norm, target_size, problem.ridge)):
+    if eps > given.eps or not all(
+        least < size < 1 / least for size in (misfit, norm, target_size, problem.ridge)
+    ):
         return False
     estimator = estimator_of(form, solution, z, on_host=True)
     if not (estimator.is_trusted() & problem.rows.valid)[0, 0]:
