@@ -180,13 +180,16 @@ class BatchError:
         if not problem.spare_digits:
             on_weight = on_weight + underflow_error(backend, factor.variance + factor.ridge, norm)
             on_bias = on_bias + bias_rounding(backend, self.means[0], self.solution.weight)
-        if self.eps > limits(backend, problem.spec.dtype).eps:  # the bound allows for finer means
-            on_bias = on_bias + self.eps**2 * total(self._terms)
         if factor.tilt is not None:
             on_weight = on_weight + factor.tilt * self.weight_size
 
         per_row = 1 / m if problem.S.weights is None else backend.column_max(problem.S.weights) / m
         grad_error = self._gradient_error(errors[RESIDUAL], on_weight, per_row, grad_size, may_read)
+        if self.eps > limits(backend, problem.spec.dtype).eps:
+            # The tolerance is then only a few roundings, so those of the last steps count too.
+            roundings = min(problem.spec.outputs, FACTOR_ROUNDINGS) / 2
+            grad_error = grad_error + (roundings * self.eps) ** 2 * grad_size
+            on_bias = on_bias + self.eps**2 * total(self._terms)
         weight_scale = grad_scale = None
         if allow_zero:
             form, n = self.form, min(m, problem.spec.width)

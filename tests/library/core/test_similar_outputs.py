@@ -39,3 +39,11 @@ def test_unrelated_outputs_are_not_charged_for_their_number():
     z = rng.normal(size=(400, 100)).astype("float32")
     y = (z @ rng.normal(size=(100, 100)) + 0.05 * rng.normal(size=(400, 100))).astype("float32")
     assert ulr.reduced_objective(z, y, precision="float32", **OPTIONS).reliable
+
+
+def test_float32_arithmetic_cannot_promise_float64s_bound_for_a_long_sum():
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(4, 3))
+    y = rng.normal(size=(4, 1)) + 1e-6 * rng.normal(size=(4, 300))
+    with pytest.warns(ulr.UnreliableWarning, match="precision='auto'"):
+        assert not ulr.reduced_objective(z, y, 10.0, intercept=False, precision="float32").reliable
