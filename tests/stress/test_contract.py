@@ -165,5 +165,6 @@ def test_reliable_results_meet_the_bound(name, kind, shard, opened, record_prope
     # Refusing would also keep the bound. Only a solve that is held to float32 may do so often.
     record_property("problems not held to float32", len(defaults))
     record_property("problems not held to float32, reliable", sum(defaults))
-    assert defaults.count(False) <= 2 + (1 - LEAST_ANSWERED.get(kind, 0.9)) * len(defaults)
+    least = LEAST_ANSWERED.get(kind, 0.75 if library.traced else 0.9)  # a tracer has one attempt
+    assert defaults.count(False) <= 2 + (1 - least) * len(defaults)
     assert counts["not judged"] <= 2 + counts["right"] / 3

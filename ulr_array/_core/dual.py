@@ -65,20 +65,23 @@ def solve_dual(problem: Problem, orthogonal: bool) -> tuple[Dual, Solution]:
     else:
         K = covariance(S, Z_S.mT)
         total = backend.total(backend.detach(xp.linalg.diagonal(K))[..., None])
+    spread = total
+    if not (isinstance(ridge, float) and ridge > 0):  # then constant features need a lift too
+        spread = xp.where(total > 0, total, xp.ones_like(total))
     if S.root is not None:
-        ridge = ridge + (total / m) * backend.cast(S.root == 0, S.dtype)
+        ridge = ridge + (spread / m) * backend.cast(S.root == 0, S.dtype)
     if orthogonal:
-        null = xp.sqrt(total / m) * S.weighted(xp.ones_like(Z_S[..., :1]))
+        null = xp.sqrt(spread / m) * S.weighted(xp.ones_like(Z_S[..., :1]))
         stacked = xp.concat([Z_S, null], axis=-1) if S.intercept else Z_S
         factor = factorise_by_qr(backend, stacked.mT, m, ridge)
         A = factor.solve(rhs)
     else:
         if S.intercept:
-            lift = total if S.root is None else (total * S.root) * S.root.mT
+            lift = spread if S.root is None else (spread * S.root) * S.root.mT
             K = backend.add_scaled(K, 1 / m**2, lift)
         A, factor = solve_weight(backend, K, rhs, ridge)
     if not problem.spare_digits:  # centring rounds a row near the mean as much as a typical one
-        typical = total / m if S.weights is None else backend.detach(S.weights) * (total / m)
+        typical = spread / m if S.weights is None else backend.detach(S.weights) * (spread / m)
         factor = factor._replace(variance=factor.variance + typical)
     A = problem.recentre(A)[0]
     form = Dual(problem, factor, SplitProduct(problem) if orthogonal else None, start, total)
