@@ -160,6 +160,13 @@ class JaxBackend(Backend):
     def unless(self, done: Array, result: Result, otherwise: Callable[[], Result]) -> Result:
         return jax.lax.cond(jnp.all(done), lambda: result, otherwise)  # type: ignore[no-any-return]
 
+    def when(
+        self, condition: Array, compute: Callable[[], list[Array]], otherwise: list[Array]
+    ) -> list[Array]:
+        if not _has_tracer(condition):
+            return compute() if condition else otherwise
+        return jax.lax.cond(condition, compute, lambda: otherwise)  # type: ignore[no-any-return]
+
     def after(self, earlier: Array, x: Array) -> Array:
         # On a CPU, batched LAPACK calls wait for XLA's own threads, so two at once can deadlock.
         return x if self.on_accelerator else x + 0 * self.detach(earlier[..., :1, :1])

@@ -27,6 +27,26 @@ class Kernels(Arrays):
     def subtract_scaled(self, x: Array, scale: Array, y: Array) -> Array:
         return x - scale * y
 
+    def lerp(self, x: Array, y: Array, share: Array | float) -> Array:
+        """The point this share of the way from `x` to `y`. At 1 it is `y`, however large `x` is."""
+        return (1 - share) * x + share * y
+
+    def shifted_with_ones(self, x: Array, origin: Array) -> Array:
+        """A matrix less a vector from each row, beside a column of ones."""
+        return self.xp.concat([x - origin, self.xp.ones_like(x[:, :1])], axis=1)
+
+    def log_softmax(self, x: Array) -> Array:
+        x = x - self.xp.max(x, axis=-1, keepdims=True)
+        return x - self.xp.log(self.row_sums(self.xp.exp(x)))
+
+    def select(self, condition: Array, x: Array, y: Array) -> Array:
+        """`where` for a lone boolean. The result may be `x` or `y` itself."""
+        return self.xp.where(condition, x, y)
+
+    def unless_true(self, condition: Array, x: Array, otherwise: float) -> Array:
+        """`where`, with a number for the entries that fail."""
+        return self.xp.where(condition, x, self.xp.full_like(condition, otherwise, dtype=x.dtype))
+
     def clip(self, x: Array, low: float | None = None, high: float | None = None) -> Array:
         """Like the standard's, which array-api-compat implements by reading on the host."""
         xp = self.xp

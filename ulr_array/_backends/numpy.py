@@ -100,7 +100,23 @@ class NumPyBackend(Backend):
     def matmul_over(self, owned: Array, x: Array, y: Array) -> Array:
         return _product(x.size * y.shape[-1], x, y, owned if owned.flags.c_contiguous else None)
 
+    def when(
+        self, condition: Array, compute: Callable[[], list[Array]], otherwise: list[Array]
+    ) -> list[Array]:
+        return compute() if condition else otherwise
+
+    def shifted_with_ones(self, x: Array, origin: Array) -> Array:
+        out = np.empty((len(x), len(origin) + 1), x.dtype)
+        out[:, :-1], out[:, -1] = x, 0
+        return self.subtract_from(out, np.append(origin, x.dtype.type(-1))[None])
+
+    def select(self, condition: Array, x: Array, y: Array) -> Array:
+        return x if condition else y
+
     def clip(self, x: Array, low: float | None = None, high: float | None = None) -> Array:
+        if isinstance(x, np.float64):  # on which a ufunc takes ten times as long. NaN stays
+            x = x if low is None else max(x, np.float64(low))
+            return x if high is None else min(x, np.float64(high))
         x = x if low is None else np.maximum(x, low)
         return x if high is None else np.minimum(x, high)
 

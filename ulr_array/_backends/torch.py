@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from ulr_array._backends.arrays import Array, DType
 from ulr_array._backends.numpy import NUMPY
 from ulr_array._backends.standard import Backend
-from ulr_array._backends.torch_derivatives import Once, Refused, WithGradient
+from ulr_array._backends.torch_derivatives import Once, QuickWithGradient, Refused, WithGradient
 from ulr_array._backends.torch_host import HostBackend, openblas_is_faster
 
 # Measured on x86 with MKL.
@@ -122,7 +122,10 @@ class TorchBackend(Backend):
         return Once.apply(x)
 
     def with_gradient(self, value: Array, x: Array, gradient: Array) -> Array:
-        return WithGradient.apply(value, x, gradient)
+        is_plain = not (
+            torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+        )
+        return (QuickWithGradient if is_plain else WithGradient).apply(value, x, gradient)
 
     def numpy_delegate(self, operations: float, *arrays: Array) -> Backend | None:
         if self.workers is not None or self.on_accelerator or self.is_tracked(*arrays):
@@ -168,6 +171,15 @@ class TorchBackend(Backend):
 
     def subtract_scaled(self, x: Array, scale: Array, y: Array) -> Array:
         return x.addcmul(scale, y, value=-1)
+
+    def log_softmax(self, x: Array) -> Array:
+        return x.log_softmax(-1)
+
+    def take_rows(self, x: Array, indices: Array) -> Array:
+        return x[indices]
+
+    def lerp(self, x: Array, y: Array, share: Array | float) -> Array:
+        return x.lerp(y, share)
 
     def clip(self, x: Array, low: float | None = None, high: float | None = None) -> Array:
         return x.clamp(low, high)

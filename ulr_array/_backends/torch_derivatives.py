@@ -68,3 +68,14 @@ class WithGradient(torch.autograd.Function):  # type: ignore[misc]
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             pulled = Refused.apply(pulled, x)
         return None, pulled, None
+
+
+class QuickWithGradient(torch.autograd.Function):  # type: ignore[misc]
+    """The same in the older form, which torch.func refuses but which costs a quarter as much."""
+
+    @staticmethod
+    def forward(context: Any, value: Array, x: Array, gradient: Array) -> Array:
+        context.save_for_backward(x, gradient)
+        return value.clone()
+
+    backward = staticmethod(WithGradient.backward)

@@ -73,6 +73,13 @@ class Tracing(Communication):
         """`result` if every entry of `done` is true. It reads on the host unless it `compiles`."""
         return otherwise() if self.anywhere(~done) else result
 
+    def when(
+        self, condition: Array, compute: Callable[[], list[Array]], otherwise: list[Array]
+    ) -> list[Array]:
+        """`compute()` if a lone boolean is true. With no host read, it may always run."""
+        pairs = zip(compute(), otherwise, strict=True)
+        return [x if x is y else self.xp.where(condition, x, y) for x, y in pairs]
+
     def after(self, earlier: Array, x: Array) -> Array:
         """The matrix `x`, which a compiler may not use until the matrix `earlier` is computed."""
         return x

@@ -70,6 +70,13 @@ class RowLoss:
     def expand(self, backend: Backend, x: Array, y: Array) -> Expansion:
         return Expansion(x - y, lambda v: v, backend.xp.ones_like(x[..., :1]))
 
+    def first_order(
+        self, backend: Backend, x: Array, y: Array
+    ) -> tuple[Array, Array, Callable[[Array], Array]]:
+        """The value, gradient and Hessian's product, as accurate as a framework's own."""
+        expansion = self.expand(backend, x, y)
+        return self.value(backend, x, y), expansion.gradient, expansion.product
+
     def safe_curvature(self, backend: Backend, expansion: Expansion) -> Array:
         """(m, 1): the curvature, raised where it vanishes on a row that is confidently wrong."""
         return expansion.curvature
@@ -104,6 +111,19 @@ class Multinomial(RowLoss):
     def predicted(self, backend: Backend, x: Array) -> Array:
         odds = backend.xp.exp(self._shifted(backend, x))
         return odds / backend.row_sums(odds)
+
+    def first_order(
+        self, backend: Backend, x: Array, y: Array
+    ) -> tuple[Array, Array, Callable[[Array], Array]]:
+        logs = backend.log_softmax(x)
+        p = backend.xp.exp(logs)
+        expected = p * backend.row_sums(y)
+
+        def product(directions: Array) -> Array:
+            scaled = expected * directions
+            return backend.subtract_scaled(scaled, p, backend.row_sums(scaled))
+
+        return -backend.row_sums(logs * y), expected - y, product
 
     def expand(self, backend: Backend, x: Array, y: Array) -> Expansion:
         p, total = self.predicted(backend, x), backend.row_sums(y)

@@ -60,11 +60,12 @@ def prepare(backend: Backend, spec: BatchSpec, batch: Batch, dtype: DType) -> Ro
     if from_integers and features.dtype == xp.float64 and xp.iinfo(batch.features.dtype).bits > 32:
         remainder = _remainder(backend, batch.features, features)
     if weights is not None:
-        weights = widened(weights)
-        live = weights != 0
-        checks.append(backend.everywhere(weights >= 0))
-        weights = weights / backend.column_max(weights)
-        weights = weights * (spec.rows / backend.all_reduce_sum(backend.total(weights)))
+        live, weights = weights, widened(weights)
+        if live.dtype != xp.bool:
+            live = weights != 0
+            checks.append(backend.everywhere(weights >= 0))
+            weights = weights / backend.column_max(weights)
+        weights = weights / (backend.all_reduce_sum(backend.total(weights)) / spec.rows)
         weights = backend.cast(weights, dtype)
         features = xp.where(live, features, xp.zeros_like(features[..., :1, :1]))
         targets = xp.where(live, targets, xp.zeros_like(targets[..., :1, :1]))

@@ -13,8 +13,9 @@ from ulr_array._api.validation import raise_for_values, weighted
 from ulr_array._backends import Array, Backend
 from ulr_array._core.gather import gather
 from ulr_array._core.moments import Moments, all_reduce_moments, merged
-from ulr_array._online import step
+from ulr_array._online import batch_head, step
 from ulr_array._online.state import HeadState
+from ulr_array._online.summary import Rows, of_moments
 from ulr_array._online.update import Validated, attach
 
 
@@ -48,12 +49,19 @@ class Accumulation:
         """The next state. The backend may have workers, each with its own parts."""
         with backend.full_precision():
             stats = all_reduce_moments(backend, self._parts[0])
-            proposal, new = step.propose_squared(backend, self._plan, self._state, stats)
-            reliable = proposal.reliable & step.is_finite(backend, new)
-            self._proposal, self._total = proposal._replace(reliable=reliable), stats.total_weight
+            plan, settings = self._plan, self._state.settings
+            batch = of_moments(backend, stats, plan.spec.intercept)
+            with_batch_head = batch_head.is_possible(backend, settings, plan.dtype)
+            proposal, new = step.learn(backend, plan, self._state, batch, with_batch_head)
+            self._mean = new.mean
+            reliable = step.is_finite(backend, new) & proposal.reliable
+            self._proposal, self._total = (
+                proposal._replace(reliable=reliable, slopes=None),
+                stats.total_weight,
+            )
             if self._check and backend.anywhere(~reliable):
                 warn("the step has no rows or could not be solved reliably, so it was skipped")
-            return step.commit_or_skip(backend, self._state, new, reliable)
+            return step.commit(backend, self._state, new, reliable)
 
     def part_value(self, part: Validated, workers: int) -> Array:
         """This part's share of the value, times the number of workers that will be averaged."""
@@ -63,14 +71,14 @@ class Accumulation:
         with backend.full_precision():
             own = xp.sum(backend.cast(weights, plan.dtype))
             fixed = batch.map(backend.detach)
-            result = step.score_rows(
-                backend, plan, step.design_of(backend, plan, fixed)[0], self._proposal
-            )
+            rows = Rows(backend, step.design_of(backend, plan, fixed)[0], plan.loss, spec.intercept)
+            U = rows.inputs_about(self._mean)
+            result = step.score_rows(backend, spec, rows, U, self._mean, self._proposal)
             result = result._replace(reliable=result.reliable & (own > 0))
-            result = step.void_unless_reliable(backend, result, self._state)
+            result = step.void_unless_reliable(backend, result)
         if batch.weights is not None and backend.is_tracked(batch.weights):
             own = backend.refuse_derivative(backend.detach(own), batch.weights)
-        value = attach(part, self._state, result)[0, 0]
+        value = attach(part, self._state, result)
         # A part with no weight has no mean, and no share.
         value = xp.where(own == 0, xp.zeros_like(value), value)
         share = xp.where(self._proposal.reliable, workers * own / self._total, xp.ones_like(own))

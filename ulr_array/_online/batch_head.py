@@ -1,93 +1,92 @@
-"""When to take the gradient at the head of the batch alone, for the squared loss.
+"""When to trust the head of the batch alone, for the squared loss.
 
 That head's residual is orthogonal to the features, so its gradient ignores every error that the
 head could absorb. This is variable projection, and it is where the large gains come from. A head
 with memory gives that up, because it lags behind the features. But the batch head is fitted to few
 rows. With γ effective parameters, m rows and a misfit r, generalised cross-validation puts its
-estimation error at
+error on fresh rows at r/(1 − γ/m)², and the share γ/m of that comes from the fit itself.
 
-    r · (γ/m) / (1 − γ/m)².
-
-It is used while that is a small share of the targets' variance. The share allowed starts at 1 and
-falls as 1/steps, because a run that starts with memory may never reach the errors that would
-release it.
+The gradient is taken there while that part is a small share of the targets' variance. The share
+allowed starts at 1 and falls as 1/steps, because a run that starts with memory may never reach the
+errors that would release it.
 """
 
-from dataclasses import replace
+import math
+from typing import NamedTuple
 
-from ulr_array._backends import Backend
+from ulr_array._backends import Array, Backend, DType
 from ulr_array._core.batch import BatchSpec
-from ulr_array._core.dtypes import limits
-from ulr_array._core.probes import probe_signs
-from ulr_array._online import system, tuning
-from ulr_array._online.recursive_least_squares import Move, Proposal
-from ulr_array._online.state import HeadState
-from ulr_array._online.summary import Summary
+from ulr_array._core.probes import probe_matrix
+from ulr_array._online.exact_step import exact_step
+from ulr_array._online.state import HeadState, Settings
+from ulr_array._online.summary import Centred
 
-_ERROR_ALLOWED = 1e-3
-_MOST_PARAMETERS_PER_ROW = 2 / 3
+_ERROR_ALLOWED, _ROWS_PER_PARAMETER = 1e-3, 1.5
 _RIDGE_SHARE = 1e-3  # of the ridge that would predict best
-_FIRST_RIDGE, _LEAST_RIDGE = 1e-7, 1e-9
-_FAR_BETTER = 100.0
+_FIRST_RIDGE, _LEAST_RIDGE = 1e-9, 1e-10
 _PROBES = 8
-# While it is further than this factor from being used, it is solved only now and then.
-_NEAR, _LOOK_EVERY = 3.0, 8
+_STALENESS_SHARE = 1e-6
+_EARLY = 1.0
 
 
-def prefer_batch_head(
-    backend: Backend, spec: BatchSpec, move: Move, batch: Summary, other: Proposal, state: HeadState
-) -> tuple[Proposal, HeadState]:
-    """The batch head if it is accurate enough, and otherwise the other."""
-    xp, past, settings = backend.xp, move.past, state.settings
-    d, k, tiny = spec.width, spec.outputs, limits(backend, state.mass.dtype).tiny
-    allowed = _ERROR_ALLOWED + 1 / (backend.cast(past.steps, state.mass.dtype) + 1)
-    due = (xp.exp(past.batch_error) < _NEAR * allowed) | (past.steps % _LOOK_EVERY == 0)
-    if backend.is_known_true(~due):
-        return other, state
-    variance, damping = backend.diagonal(batch.covariance), settings.prox or 0.0
-    relative = xp.where(past.steps == 0, xp.full_like(move.scale, _FIRST_RIDGE), past.batch_ridge)
-    least = system.least_diagonal(backend, spec, variance)
-    ridge = xp.maximum(relative * move.scale, least)
-    ridge = ridge if settings.ridge is None else xp.full_like(ridge, settings.ridge)
-    probes, slope = (
-        backend.constant(probe_signs, d, _PROBES, ridge.dtype),
-        batch.slope + ridge * past.weight,
-    )
-    solved, accurate = system.solve(
-        backend,
-        spec,
-        batch.covariance,
-        variance,
-        ridge + damping,
-        least,
-        xp.concat([-slope, probes], axis=1),
-    )
-    step = solved[:, :k]
-    weight, at_mean = past.weight + step, batch.mean @ past.weight + past.bias - batch.level_slope
-    penalty = (ridge * xp.sum(weight * weight) + damping * xp.sum(step * step)) / 2
+class Trial(NamedTuple):
+    """What a review finds by solving its batch."""
 
-    # γ = d − λ·tr (Σ + λ)⁻¹, and the probes estimate the trace.
-    unused = (ridge + damping) * xp.sum(probes * solved[:, k:]) / _PROBES
-    per_row = backend.clip((d + int(spec.intercept) - unused) / batch.rows, low=1e-9, high=0.999)
-    fall = xp.sum(step * (ridge * weight + damping * step - batch.slope))
-    misfit = batch.misfit - xp.sum(batch.level_slope**2) - fall
-    noise = backend.clip(
-        misfit / (1 - per_row) ** 2 / (batch.target_size + tiny), low=1e-16, high=1e3
-    )
-    noise = xp.where(accurate, noise, xp.ones_like(noise))
-    per_row = xp.where(accurate, per_row, xp.ones_like(per_row))
-    error = tuning.smoothed(backend, past, past.batch_error, xp.log(noise * per_row))
-    chosen = due & (xp.exp(error) < allowed) & (per_row < _MOST_PARAMETERS_PER_ROW)
+    parameters: Array  # γ
+    loss: Array  # on fresh rows; infinite if the batch is too small to tell
 
-    own = Proposal(batch.mean, weight, at_mean, penalty, other.reliable)
-    picked = Proposal(*[xp.where(chosen, x, y) for x, y in zip(own, other, strict=True)])
-    relative = xp.sqrt(relative * _RIDGE_SHARE * noise * d / batch.rows)
-    relative = backend.clip(relative, low=_LEAST_RIDGE)
-    relative, error = (
-        xp.where(due, relative, past.batch_ridge),
-        xp.where(due, error, past.batch_error),
+
+def is_possible(backend: Backend, settings: Settings, dtype: DType) -> bool:
+    # The ridge that float32 needs would bias the batch head by more than it gains.
+    return bool(settings.is_squared and settings.memory is None and dtype != backend.xp.float32)
+
+
+def least_rows(state: HeadState) -> float:
+    """With fewer, its d³ operations would outweigh the rest of the step."""
+    return float(state.weight.shape[0] / (1 if state.is_sketched else 2))
+
+
+def next_ridge(backend: Backend, last: Array, errors: Array, features_per_row: Array) -> Array:
+    """In the columns' units, from the `errors` of the stored head and of the batches' own.
+
+    It moves halfway, in logarithms, to what is wanted.
+    """
+    wanted = backend.add_scaled(
+        _STALENESS_SHARE * errors[0], _RIDGE_SHARE, errors[1] * features_per_row
     )
-    # The remembered head takes its own error for noise and is damped for it, which can keep that
-    # error large. A batch head that does far better shows the true noise.
-    noise = xp.where(chosen & (_FAR_BETTER * noise < state.noise), noise, state.noise)
-    return picked, replace(state, batch_ridge=relative, batch_error=error, noise=noise)
+    ridge = backend.xp.sqrt(last * wanted)
+    return backend.unless_true(last > 0, backend.clip(ridge, low=_LEAST_RIDGE), _FIRST_RIDGE)
+
+
+def try_out(
+    backend: Backend,
+    rows: Centred,
+    V: Array,
+    strengths: Array,
+    concentration: Array,
+    checked: BatchSpec | None,
+) -> Trial:
+    n, root = V.shape[0], backend.xp.sqrt(strengths[:, 1:])
+    probes = root * backend.constant(probe_matrix, n, _PROBES, V.dtype)
+    solved = exact_step(backend, V, rows.slopes_at(V), rows.gram, strengths, None, checked, probes)
+    # γ = n − tr λ(M + λ)⁻¹, and the probes, whose mean square is ½, estimate the trace.
+    parameters = backend.clip(
+        n - backend.scaled_inner(probes, solved.probed, 2 / _PROBES)[0, 0], low=1.0
+    )
+    penalty = backend.inner(strengths[:, :1] * solved.head, solved.head)[0, 0]
+    spare = 1 - parameters * concentration
+    loss = backend.add_scaled(solved.value, -0.5, penalty) / spare**2
+    is_valid = solved.reliable & (spare > 1 - 1 / _ROWS_PER_PARAMETER)
+    return Trial(parameters, backend.unless_true(is_valid, loss, math.inf))
+
+
+def accuracy(
+    backend: Backend, state: HeadState, parameters: Array, noise: Array, rest: bool
+) -> Array:
+    """The gradient is taken at the head of any batch with more than 1/this rows."""
+    allowed: Array = _ERROR_ALLOWED
+    # A line search would overfit the noise within those first steps, and a wide head would keep it.
+    if not rest and not state.is_sketched:
+        allowed = allowed + _EARLY / backend.cast(state.steps + 1, noise.dtype)
+    per_row = backend.clip(allowed / noise, high=1 / _ROWS_PER_PARAMETER)
+    return backend.clip(per_row / parameters, high=1 / least_rows(state))

@@ -12,9 +12,10 @@ from ulr_array._checks import check_amount
 from ulr_array._core.dtypes import varies
 from ulr_array._core.head import Head
 from ulr_array._core.moments import Moments, about_origin
-from ulr_array._online import tuning
 from ulr_array._online.state import HeadState
 from ulr_array._online.update import read_targets, require_shapes
+
+_NEWTON_RIDGE = 4e-3  # of the typical variance, at most
 
 
 class _HeadStream(Stream):
@@ -33,8 +34,8 @@ class _HeadStream(Stream):
 
 def refit_head(
     backend: Backend, state: HeadState, batches: Any, ridge: float | None, in_memory: bool = False
-) -> Head:
-    """The head for every worker's batches. Without a ridge here or in the settings, it chooses."""
+) -> tuple[Head, float]:
+    """The head for every worker's batches, and its ridge, which is chosen if none is set."""
     xp, settings = backend.xp, state.settings
     with raise_on_all_workers(backend):
         ridge = settings.ridge if ridge is None else check_amount("ridge", ridge)
@@ -51,11 +52,11 @@ def refit_head(
         chosen = backend.asarray([[_choose_ridge(backend, state, stats)]], stats.covariance.dtype)
         ridge = float(backend.column_max(chosen)[0, 0])  # in case workers round differently
     options: dict[str, Any] = {"precision": settings.precision, "in_memory": in_memory}
-    return fit_stream(backend, stream, ridge, settings.loss, stats=stats, **options)
+    return fit_stream(backend, stream, ridge, settings.loss, stats=stats, **options), ridge
 
 
 def _choose_ridge(backend: Backend, state: HeadState, stats: Moments) -> float:
-    """By generalised cross-validation if that applies, or else as `tuning` would."""
+    """By generalised cross-validation if that applies, or else from the rows per feature."""
     intercept, d = state.settings.intercept, state.weight.shape[0]
     if state.settings.is_squared and stats.concentration < 1:
         choice = score_moments(stats, None, None, intercept)
@@ -63,7 +64,7 @@ def _choose_ridge(backend: Backend, state: HeadState, stats: Moments) -> float:
         return choice.ridge
     scale = _typical_variance(backend, stats if intercept else about_origin(stats))
     unit = float(state.noise) or 1.0
-    return unit * min(tuning.NEWTON_RIDGE, d * float(stats.concentration)) * scale
+    return unit * min(_NEWTON_RIDGE, d * float(stats.concentration)) * scale
 
 
 def _typical_variance(backend: Backend, stats: Moments) -> float:

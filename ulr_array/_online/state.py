@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ulr_array._accuracy.fallback import arithmetic_dtypes
 from ulr_array._backends import STATIC, Array, Backend, Record, backend_of, on_arrays_device
@@ -12,9 +12,11 @@ from ulr_array._core.batch import BatchSpec
 from ulr_array._core.dtypes import dtype_name, float_dtype, widest
 from ulr_array._core.head import Head
 from ulr_array._core.losses import Loss, row_loss
+from ulr_array._online.system import RANK, column_units, sketching_matrix
 
 _PAPER_RIDGE, _PAPER_PROX = 1e-3, 2.0**-4
-_TRUSTED_BATCHES = 30.0  # the weight of a head that was trained elsewhere
+_TRUSTED_BATCHES = 120.0  # what a head that was trained elsewhere counts for
+_WIDEST_EXACT = 256  # beyond it, the default head sketches its covariance
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,59 @@ class Settings:
         return isinstance(self.loss, str) and self.loss == "squared"
 
     @property
+    def is_exact(self) -> bool:
+        """Whether the user's strengths need the whole covariance, and a review at every step."""
+        return self.memory is not None or self.prox is not None
+
+    @property
+    def fixes_diagonal(self) -> bool:
+        return self.ridge is not None and self.prox is not None
+
+    @property
     def is_untuned(self) -> bool:
         """Whether each step is `reduced_objective` on its batch alone."""
-        return self.memory == 0 and self.ridge is not None and self.prox is not None
+        return self.memory == 0 and self.fixes_diagonal
+
+
+class Recent(NamedTuple):
+    """The single numbers that every step changes. All are zero in a new head."""
+
+    age: Array  # how many batches the head counts for
+    freaks: Array  # how many have come in a row
+    loss: Array  # of the stored head on the last batch
+    size: Array  # a running mean of the targets' variance,
+    wander: Array  # of that times the design effect,
+    curvature: Array  # and of the loss's curvature
+
+    @staticmethod
+    def of(state: "HeadState") -> "Recent":
+        return Recent(*[state.recent[i] for i in range(len(Recent._fields))])
+
+
+RUNNING = slice(3, None)  # of a packed `Recent`
+
+
+class Tuning(NamedTuple):
+    """The single numbers that a review sets. All are zero before the first."""
+
+    rows: Array  # in the usual batch
+    past_rows: Array  # in the memory
+    span: Array
+    ridge: Array
+    noise: Array  # ν for the squared loss, and otherwise c
+    target_gauge: Array  # turns the targets' mean square into a multiple of the usual one
+    target_share: Array  # of a batch in the targets' mean
+    stale: Array  # the logarithm of the remembered head's share of unexplained variance,
+    own: Array  # and of the batches' own heads'
+    lag: Array  # the share of the first that is not noise
+    own_loss: Array  # the rest are of the batches' own heads, as in `batch_head`
+    batch_ridge: Array
+    parameters: Array
+    accuracy: Array
+
+    @staticmethod
+    def of(state: "HeadState") -> "Tuning":
+        return Tuning(*[state.tuning[i] for i in range(len(Tuning._fields))])
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,26 +96,24 @@ class HeadState(Record):
 
     Attributes:
         head: The head to predict with.
-        steps, skipped: How many batches it has learnt from, and how many it had to pass over.
+        steps, skipped: How many batches it has taken, and how many it had to pass over.
         span: How many batches its memory amounts to.
-        ridge: The ridge of its last step.
+        ridge: The ridge of its last step or refit, for a typical column.
 
     The other fields are its working memory.
     """
 
     weight: Array  # (d, k)
     bias: Array  # (k,)
-    mass: Array  # the remembered rows' mean curvature, by which their moments are weighted
-    mean: Array  # (d,)
-    covariance: Array  # (d, d), times the mass
-    lag: Array  # (d + 1, k): how the head would differ had its memory been longer
-    span: Array
-    ridge: Array
-    wanted_span: Array  # of the past alone
-    lag_signal: Array  # the running mean square of the evidence on the memory
-    noise: Array  # the share of the targets' variance that the head leaves unexplained
-    batch_ridge: Array  # relative, for the head of the batch alone
-    batch_error: Array  # the logarithm of that head's relative estimation error
+    velocity: Array  # of V, where it may follow moving features; otherwise empty
+    targets: Array  # (2, k): their mean, and the trend of the batches' means about it
+    recent: Array  # a packed `Recent`
+    columns: Array  # (3, d): the features' mean, variance and units
+    covariance: Array  # (d, d), or its sketch (d, r)
+    working: Array  # the Gram matrix M if every step solves, and otherwise `system.inverse_of`
+    # For each row of V: the gauge, then λ and λ + aκ, then the same for the batch's own head.
+    strengths: Array
+    tuning: Array  # a packed `Tuning`
     steps: Array
     skipped: Array
     settings: Settings = field(metadata=STATIC)
@@ -77,23 +127,131 @@ class HeadState(Record):
         weight, bias = (backend.cast(x, dtype) for x in (self.weight, self.bias))
         return Head(weight, bias, has_output_axis=True)
 
+    @property
+    def span(self) -> Array:
+        return Tuning.of(self).span
 
-_ARRAYS = tuple(entry.name for entry in dataclasses.fields(HeadState) if not entry.metadata)
-TUNING = ("wanted_span", "lag_signal", "noise", "batch_ridge", "batch_error", "skipped")
-_COUNTS = ("steps", "skipped")
+    @property
+    def ridge(self) -> Array:
+        return Tuning.of(self).ridge
+
+    @property
+    def noise(self) -> Array:
+        """The share of the targets' variance left unexplained, or a `Loss`'s curvature, or 1."""
+        noise = Tuning.of(self).noise
+        return 1 + 0 * noise if self.settings.loss in ("logistic", "binary") else noise
+
+    @property
+    def mean(self) -> Array:
+        return self.columns[0, :]
+
+    @property
+    def variance(self) -> Array:
+        return self.columns[1, :]
+
+    @property
+    def units(self) -> Array:
+        """Zero if the state has no moments yet."""
+        return self.columns[2, :]
+
+    @property
+    def gauge(self) -> Array:
+        """Its product with a batch's mean squares is 1 for the usual batch, or less."""
+        return self.strengths[:, 0]
+
+    @property
+    def is_sketched(self) -> bool:
+        return bool(self.covariance.shape[0] != self.covariance.shape[1])
+
+    @property
+    def is_solved(self) -> bool:
+        """Whether its steps are exact, and not preconditioned."""
+        return self.settings.is_squared and not self.is_sketched
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        static = {name: fields[name] for name in ("settings", "feature_dtype")}
+        super().__setstate__(upgraded(fields, fields["settings"]) | static)
 
 
-def _arrays_of(state: HeadState) -> list[Array]:
-    return [getattr(state, name) for name in _ARRAYS]
+ARRAYS = tuple(entry.name for entry in dataclasses.fields(HeadState) if not entry.metadata)
+COUNTS = ("steps", "skipped")
+
+
+def arrays_of(state: HeadState) -> list[Array]:
+    return [getattr(state, name) for name in ARRAYS]
 
 
 def mapped(state: HeadState, change: Callable[..., Array], *others: HeadState) -> HeadState:
     """Change every array, given the same one of any other states."""
     fields: list[Any] = [
-        change(*same) for same in zip(*map(_arrays_of, (state, *others)), strict=True)
+        change(*same) for same in zip(*map(arrays_of, (state, *others)), strict=True)
     ]
     fields += [state.settings, state.feature_dtype]
     return HeadState(*fields)
+
+
+def retuned(backend: Backend, state: HeadState, **changes: Array | float) -> HeadState:
+    """The state with some of its single numbers changed."""
+    xp, packed = backend.xp, {}
+    for name, old in (("recent", Recent.of(state)), ("tuning", Tuning.of(state))):
+        new = {key: xp.zeros_like(old[0]) + x for key, x in changes.items() if key in old._fields}
+        packed[name] = xp.stack(old._replace(**new)) if new else getattr(state, name)
+    return dataclasses.replace(state, **packed)
+
+
+def _blank(backend: Backend, d: int, k: int, settings: Settings) -> dict[str, Array]:
+    xp, n = backend.xp, d + settings.intercept
+    is_sketched = d > _WIDEST_EXACT and not settings.is_exact
+    shapes = {
+        "weight": (d, k),
+        "bias": (k,),
+        "velocity": (
+            n if settings.is_squared and settings.memory is None and not is_sketched else 0,
+            k,
+        ),
+        "targets": (2, k),
+        "recent": (len(Recent._fields),),
+        "columns": (3, d),
+        "covariance": (d, RANK if is_sketched else d),
+        "working": (n, RANK + 1 if is_sketched else n),
+        "strengths": (n, 5),
+        "tuning": (len(Tuning._fields),),
+    }
+    integer = xp.int64 if backend.has_float64 else xp.int32
+    return {
+        name: xp.zeros(
+            shapes.get(name, ()),
+            dtype=integer if name in COUNTS else widest(backend),
+            device=backend.device,
+        )
+        for name in ARRAYS
+    }
+
+
+def upgraded(stored: dict[str, Any], settings: Settings) -> dict[str, Array]:
+    """The arrays of a state in today's format, from those of any released one."""
+    if "columns" in stored:
+        return {name: stored[name] for name in ARRAYS}
+    # Version 1 weighted its covariance by `mass`, and had running means that are measured anew.
+    backend, (d, k) = backend_of({"weight": stored["weight"]}), stored["weight"].shape
+    xp, arrays = backend.xp, _blank(backend, d, k, settings)
+    names = ("weight", "bias", "mass", "mean", "covariance", "span", "ridge", "noise")
+    old = {name: backend.cast(stored[name], widest(backend)) for name in names}
+    mass = old["mass"] + backend.cast(old["mass"] == 0, old["mass"].dtype)
+    covariance = old["covariance"] / mass
+    variance = xp.linalg.diagonal(covariance)
+    units = column_units(backend, old["mean"], variance, xp.float32)[0] * (old["mass"] / mass)
+    if arrays["covariance"].shape != covariance.shape:
+        covariance = covariance @ sketching_matrix(backend, d, covariance.dtype)
+    arrays |= {"weight": old["weight"], "bias": old["bias"], "covariance": covariance}
+    arrays |= {name: stored[name] for name in COUNTS}
+    arrays["columns"] = xp.stack([old["mean"], variance, units])
+    age = xp.maximum(backend.cast(stored["steps"], mass.dtype), old["span"])
+    kept = {name: old[name] for name in ("span", "ridge", "noise")}
+    state = retuned(
+        backend, HeadState(**arrays, settings=settings, feature_dtype=""), age=age, **kept
+    )
+    return dict(zip(ARRAYS, arrays_of(state), strict=True))
 
 
 @on_arrays_device
@@ -128,22 +286,11 @@ def init_head(
     check_flag("intercept", intercept)
     settings = Settings(loss, *_strengths(loss, ridge, prox, memory, method), intercept, precision)
     backend = backend_of({"like": like})
-    xp, dtype = backend.xp, float_dtype(backend, "like", like)
+    dtype = float_dtype(backend, "like", like)
     spec = BatchSpec((), 1, d, k, False, True, intercept, dtype)
     row_loss(loss).check_spec(spec)
     arithmetic_dtypes(backend, spec, precision)
-
-    shapes = {"weight": (d, k), "bias": (k,), "mean": (d,), "covariance": (d, d), "lag": (d + 1, k)}
-    integer = xp.int64 if backend.has_float64 else xp.int32
-    arrays = {
-        name: xp.zeros(
-            shapes.get(name, ()),
-            dtype=integer if name in _COUNTS else widest(backend),
-            device=backend.device,
-        )
-        for name in _ARRAYS
-    }
-    arrays["wanted_span"] = arrays["wanted_span"] + 1
+    arrays = _blank(backend, d, k, settings)
     state = HeadState(**arrays, settings=settings, feature_dtype=dtype_name(backend, dtype))
     return state if head is None else with_head(backend, state, head)
 
@@ -166,7 +313,9 @@ def _strengths(
     return ridge, prox, memory
 
 
-def with_head(backend: Backend, state: HeadState, head: Head) -> HeadState:
+def with_head(
+    backend: Backend, state: HeadState, head: Head, ridge: float | None = None
+) -> HeadState:
     """The state with a head that was fitted elsewhere, which later batches move only gradually."""
     if not isinstance(head, Head):
         raise TypeError(f"head must be a Head; got {type(head).__name__}")
@@ -184,11 +333,7 @@ def with_head(backend: Backend, state: HeadState, head: Head) -> HeadState:
     def copied(x: Array, like: Array) -> Array:
         return xp.reshape(backend.cast(backend.detach(x), like.dtype), like.shape) + 0
 
-    return dataclasses.replace(
-        state,
-        weight=copied(head.weight, state.weight),
-        bias=copied(head.bias, state.bias),
-        lag=xp.zeros_like(state.lag),
-        span=backend.clip(state.span, low=_TRUSTED_BATCHES),
-        wanted_span=backend.clip(state.wanted_span, low=_TRUSTED_BATCHES),
-    )
+    age = backend.clip(Recent.of(state).age, low=_TRUSTED_BATCHES)
+    state = retuned(backend, state, age=age, ridge=state.ridge if ridge is None else ridge)
+    weight, bias = copied(head.weight, state.weight), copied(head.bias, state.bias)
+    return dataclasses.replace(state, weight=weight, bias=bias, velocity=0 * state.velocity)

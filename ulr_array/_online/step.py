@@ -1,132 +1,109 @@
 """One batch, from rows to the next state, on detached arrays and by a method fixed beforehand."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
-from ulr_array._accuracy.fallback import SolveResult
+from ulr_array._accuracy.fallback import SolveResult, arithmetic_dtypes
 from ulr_array._backends import Array, Backend, DType
 from ulr_array._core.batch import Batch, BatchSpec
-from ulr_array._core.dtypes import limits
-from ulr_array._core.gather import moments_of_all
-from ulr_array._core.losses import Custom, RowLoss
-from ulr_array._core.moments import Moments
-from ulr_array._core.newton.design import Design, build_design
-from ulr_array._core.newton.line_search import backtrack
+from ulr_array._core.losses import RowLoss
+from ulr_array._core.newton.design import Design, prepare_design
 from ulr_array._core.newton.step import expansion_point
-from ulr_array._online import summary
-from ulr_array._online.batch_head import prefer_batch_head
-from ulr_array._online.recursive_least_squares import Proposal, make_move, plan_move
-from ulr_array._online.state import HeadState, mapped
+from ulr_array._online import batch_head, review
+from ulr_array._online.proposal import Proposal, propose
+from ulr_array._online.state import COUNTS, HeadState, Tuning, arrays_of, mapped
+from ulr_array._online.summary import Rows, Summary
 
-_HALVINGS = 12
+
+class Timing(NamedTuple):
+    """What a front door knows of a step, beyond its arrays."""
+
+    # Whether a review is due. Without it, a device that cannot be read reviews at every step and
+    # keeps the result only when one is.
+    is_due: bool | None = None
+    is_at_rest: bool = False  # the features will not move before the head next predicts
+
+
+UNTIMED = Timing()
 
 
 class Plan(NamedTuple):
     spec: BatchSpec
     dtype: DType  # of the arithmetic
     loss: RowLoss
+    timing: Timing = UNTIMED
 
 
 def in_arithmetic(backend: Backend, state: HeadState, dtype: DType) -> HeadState:
-    if state.mass.dtype == dtype:
+    stored = state.weight.dtype
+    if stored == dtype:
         return state
-    return mapped(state, lambda x: backend.cast(x, dtype) if x.dtype == state.mass.dtype else x)
+    return mapped(state, lambda x: backend.cast(x, dtype) if x.dtype == stored else x)
 
 
 def design_of(backend: Backend, plan: Plan, batch: Batch) -> tuple[Design, Array | bool]:
     """The rows with no column of ones, and whether their values are valid."""
-    plain = plan.spec._replace(intercept=False)
-    setting = build_design(backend, plain, batch, plan.loss, plan.dtype)
-    return setting.design, setting.valid
+    return prepare_design(
+        backend, plan.spec._replace(intercept=False), batch, plan.loss, plan.dtype
+    )[:2]
 
 
-def propose_squared(
-    backend: Backend, plan: Plan, state: HeadState, stats: Moments
-) -> tuple[Proposal, HeadState]:
-    state = in_arithmetic(backend, state, plan.dtype)
-    batch = summary.of_moments(backend, state, stats)
-    move = plan_move(backend, plan.spec, state, batch)
-    proposal, state = make_move(backend, move, 1.0)
-    # The ridge that float32 needs would bias the batch head by more than it gains.
-    if state.settings.memory is None and plan.dtype != backend.xp.float32:
-        return prefer_batch_head(backend, plan.spec, move, batch, proposal, state)
-    return proposal, state
-
-
-def _propose_newton(
-    backend: Backend, plan: Plan, state: HeadState, batch: Batch, design: Design
-) -> tuple[Proposal, HeadState]:
-    xp, loss = backend.xp, plan.loss
-    state = in_arithmetic(backend, state, plan.dtype)
-    start = design.predict(state.weight) + state.bias
-    around = expansion_point(backend, design, batch, start)
-    expansion = loss.expand(backend, around, design.targets)
-    slopes = expansion.gradient
-    if batch.expansion is not None:
-        slopes = slopes + expansion.precise_product(start - around)
-    model = summary.of_expansion(backend, plan.spec, loss, design, expansion, slopes)
-    move = plan_move(backend, plan.spec, state, model)
-
-    # c·I may understate the curvature along the step. Stop where the batch's own would.
-    moved = design.predict(move.weight) + (move.level - move.merged.mean @ move.weight)
-    curvature = move.share * design.mean(backend, moved * expansion.product(moved))[0, 0]
-    length = xp.where(curvature > move.fall, move.fall / curvature, xp.ones_like(curvature))
-    if isinstance(loss, Custom):  # whose curvature may grow without bound
-
-        def objective(fraction: Array | float) -> Array:
-            losses = loss.value(backend, start + (fraction * length) * moved, design.targets)
-            penalty = make_move(backend, move, xp.sum(fraction * length))[0].penalty
-            return design.mean(backend, losses) + penalty
-
-        before = objective(0.0)
-        length = length * backtrack(backend, objective, before, before * 0, _HALVINGS, False)[0, 0]
-    return make_move(backend, move, length)
-
-
-def score_rows(backend: Backend, plan: Plan, design: Design, proposal: Proposal) -> SolveResult:
-    """The value and its gradient on these rows, at the proposed head."""
-    xp, spec, weight = backend.xp, plan.spec, proposal.weight
-    bias = proposal.level - proposal.origin @ weight
-    if plan.dtype == xp.float32:  # which an offset in the features would leave few digits
-        predictions = (design.inputs - proposal.origin) @ weight + proposal.level
+def score_rows(
+    backend: Backend, spec: BatchSpec, rows: Rows, U: Array, mean: Array, proposal: Proposal
+) -> SolveResult:
+    """The value and its gradient on these rows, which U holds about `mean`."""
+    V, d = proposal.head, spec.width
+    if proposal.slopes is None:
+        loss, slopes = rows.squared_error(U, V)
     else:
-        predictions = design.predict(weight) + bias
-    data_loss = design.mean(backend, plan.loss.value(backend, predictions, design.targets))
-    slopes = plan.loss.expand(backend, predictions, design.targets).gradient
-    slopes = backend.cast(design.weighted(backend, slopes), spec.dtype)
-    grad = backend.gemm(slopes, backend.cast(weight / design.rows, spec.dtype).mT, 1.0)
-    value = data_loss + proposal.penalty
-    fits = xp.max(xp.abs(weight)) * xp.sqrt(1 + xp.abs(value)) < limits(backend, spec.dtype).largest
-    return SolveResult(value, data_loss, grad, weight, bias[None, :], proposal.reliable & fits)
+        loss, slopes = proposal.slopes.loss, proposal.slopes.rows
+    weight, narrowed = V[:d, :], backend.cast(V[:d, :], spec.dtype)
+    grad = backend.gemm(backend.cast(slopes, spec.dtype), narrowed.mT, 1 / rows.design.rows)
+    if spec.intercept:
+        bias = backend.gemm(backend.cast(mean, V.dtype)[None, :], weight, -1.0, V[d:, :])
+    else:
+        bias = backend.xp.zeros_like(V[:1, :])
+    # An entry that is NaN or infinite reaches the sum.
+    reliable = abs(backend.total(grad)) < math.inf
+    reliable = reliable if proposal.reliable is True else reliable & proposal.reliable
+    value, loss = (backend.xp.reshape(x, (1, 1)) for x in (proposal.value, loss))
+    return SolveResult(value, loss, grad, weight, bias, reliable)
 
 
-def commit_or_skip(backend: Backend, old: HeadState, new: HeadState, reliable: Array) -> HeadState:
+def commit(backend: Backend, old: HeadState, new: HeadState, reliable: Array) -> HeadState:
     """The new state, or else the old one with one more batch skipped."""
-    xp = backend.xp
-    if new.mass.dtype == old.mass.dtype and backend.is_known_true(reliable):
-        return replace(new, steps=old.steps + 1)
-    state = mapped(old, lambda x, y: xp.where(reliable, backend.cast(y, x.dtype), x), new)
+    kept = [
+        y if x is y or 0 in y.shape else backend.select(reliable, backend.cast(x, y.dtype), y)
+        for x, y in zip(arrays_of(new), arrays_of(old)[: -len(COUNTS)], strict=False)
+    ]
     taken = backend.cast(reliable, old.steps.dtype)
-    return replace(state, steps=old.steps + taken, skipped=old.skipped + (1 - taken))
+    kept += [old.steps + taken, old.skipped + (1 - taken), old.settings, old.feature_dtype]
+    return HeadState(*kept)
 
 
 def is_finite(backend: Backend, state: HeadState) -> Array:
     """NaN anywhere in a step reaches one of these."""
-    scalars = state.wanted_span + state.lag_signal + state.noise + state.batch_error
-    return backend.xp.isfinite(scalars + backend.xp.sum(state.bias))
+    xp = backend.xp
+    return abs(xp.sum(xp.concat([state.recent, state.tuning, state.bias]))) < math.inf
 
 
-def void_unless_reliable(backend: Backend, result: SolveResult, old: HeadState) -> SolveResult:
-    """NaN for the value, zero for the gradient, and the old head."""
+def void_unless_reliable(backend: Backend, result: SolveResult) -> SolveResult:
+    """NaN for the value, and zero for the gradient."""
     if backend.is_known_true(result.reliable[0, 0]):
         return result
-    xp, (value, data_loss, grad, weight, bias, reliable) = backend.xp, result
-    nan = xp.full_like(value, math.nan)
-    fallbacks = (nan, nan, xp.zeros_like(grad[:1, :1]), old.weight, old.bias)
-    pairs = zip((value, data_loss, grad, weight, bias), fallbacks, strict=True)
-    return SolveResult(
-        *[*[xp.where(reliable, x, backend.cast(y, x.dtype)) for x, y in pairs], reliable]
+    value = backend.unless_true(result.reliable, result.value, math.nan)
+    return result._replace(value=value, grad=backend.unless_true(result.reliable, result.grad, 0.0))
+
+
+def with_head_unless_reliable(
+    backend: Backend, _: None, result: SolveResult, old: HeadState
+) -> SolveResult:
+    """The rest of a void result: NaN for the data loss, and the old head."""
+    reliable, dtype = result.reliable[0, 0], result.weight.dtype
+    return result._replace(
+        data_loss=backend.unless_true(result.reliable, result.data_loss, math.nan),
+        weight=backend.select(reliable, result.weight, backend.cast(old.weight, dtype)),
+        bias=backend.select(reliable, result.bias, backend.cast(old.bias, dtype)[None, :]),
     )
 
 
@@ -134,18 +111,58 @@ def conclude(
     backend: Backend, _: None, result: SolveResult, old: HeadState, new: HeadState
 ) -> tuple[SolveResult, HeadState]:
     result = result._replace(reliable=result.reliable & is_finite(backend, new))
-    state = commit_or_skip(backend, old, new, result.reliable[0, 0])
-    return void_unless_reliable(backend, result, old), state
+    state = commit(backend, old, new, result.reliable[0, 0])
+    return void_unless_reliable(backend, result), state
+
+
+def learn(
+    backend: Backend, plan: Plan, state: HeadState, batch: Summary, with_batch_head: bool
+) -> tuple[Proposal, HeadState]:
+    """A review, if one is due, and then the step."""
+    state = in_arithmetic(backend, state, plan.dtype)
+    is_due, reliable = (
+        True if state.settings.is_exact or plan.timing.is_at_rest else plan.timing.is_due,
+        True,
+    )
+
+    def reviewed() -> list[Array]:
+        new, succeeded = review.review(
+            backend, plan.spec, state, batch, with_batch_head, plan.timing.is_at_rest
+        )
+        return [*arrays_of(new), (new.steps >= 0) if succeeded is True else succeeded]
+
+    if is_due is not False:
+        if is_due is None:
+            is_due = review.is_due(state.steps + state.skipped) | (Tuning.of(state).rows == 0)
+            *arrays, reliable = backend.when(is_due, reviewed, [*arrays_of(state), ~is_due])
+        else:
+            *arrays, reliable = reviewed()
+        state = HeadState(*[*arrays, state.settings, state.feature_dtype])
+    proposal, new = propose(
+        backend, plan.spec, state, batch, with_batch_head, plan.timing.is_at_rest
+    )
+    if reliable is not True:
+        proposal = proposal._replace(reliable=reliable & proposal.reliable)
+    return proposal, new
 
 
 def tuned_step(
     backend: Backend, plan: Plan, state: HeadState, batch: Batch
 ) -> tuple[SolveResult, HeadState]:
-    design, valid = design_of(backend, plan, batch)
-    if state.settings.is_squared:
-        stats = moments_of_all(backend, plan.spec, design.inputs, design.targets, design.weights)
-        proposal, new = propose_squared(backend, plan, state, stats)
-    else:
-        proposal, new = _propose_newton(backend, plan, state, batch, design)
-    result = score_rows(backend, plan, design, proposal)
-    return conclude(backend, None, result._replace(reliable=result.reliable & valid), state, new)
+    spec, settings = plan.spec, state.settings
+    # Workers must all decide alike, and none knows how many rows the others have.
+    is_long = spec.rows >= batch_head.least_rows(state)
+    is_long = is_long if backend.workers is None else not state.is_sketched
+    with_batch_head = is_long and batch_head.is_possible(backend, settings, plan.dtype)
+    # A wide head's rows, if they meet no solve, need no more digits than a linear layer gives them.
+    is_light = state.is_sketched and not with_batch_head
+    dtype = arithmetic_dtypes(backend, spec, settings.precision)[0] if is_light else plan.dtype
+    design, valid = design_of(backend, plan._replace(dtype=dtype), batch)
+    around = None
+    if batch.expansion is not None and not settings.is_squared:
+        around = expansion_point(backend, design, batch, backend.xp.zeros_like(design.targets))
+    rows = Rows(backend, design, plan.loss, spec.intercept)
+    proposal, new = learn(backend, plan, state, rows.summary(around, plan.dtype), with_batch_head)
+    result = score_rows(backend, spec, rows, rows.inputs, new.mean, proposal)
+    result = result if valid is True else result._replace(reliable=result.reliable & valid)
+    return conclude(backend, None, result, state, new)

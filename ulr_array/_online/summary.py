@@ -1,70 +1,191 @@
-"""A batch, as the quadratic model of its loss around the current head.
+"""What the head needs to know of a batch. It comes from the rows, or from their moments.
 
-Each row's Hessian is replaced by c·I. The model is then a least-squares problem shared by all the
-outputs, with row weights c and residuals r = g/c, and its moments say all there is to know of it.
-For the squared loss c is 1 and the model is exact.
+A step sees rows u = (z − μ, 1) about the remembered mean μ, under a head V that is the weight above
+the prediction at μ. With no intercept μ is zero and there is no last entry.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ulr_array._backends import Array, Backend
-from ulr_array._core.batch import BatchSpec
-from ulr_array._core.dtypes import limits
-from ulr_array._core.gather import moments_of_all
-from ulr_array._core.losses import Expansion, RowLoss
+from ulr_array._core.losses import Custom, RowLoss
 from ulr_array._core.moments import Moments, about_origin
 from ulr_array._core.newton.design import Design
-from ulr_array._online.state import HeadState
+from ulr_array._core.ridge import centre, cross_covariance, residual
+from ulr_array._core.sample import Sample, safe_sqrt
+
+
+class Spread(NamedTuple):
+    """The features' moments, for a review."""
+
+    mean: Array  # (d,)
+    variance: Array  # (d,)
+    covariance_times: Callable[[Array | None], Array]  # a matrix, or None for the identity
+
+
+class Slopes(NamedTuple):
+    """The batch's mean loss at a head, and its derivatives."""
+
+    loss: Array
+    gradient: Array  # in V
+    curvature: Array | None  # c, the typical eigenvalue of a row's Hessian; None if that is I
+    curvature_along: Callable[[Array], Array]  # a step in V
+    # For a loss whose curvature may grow without bound: its value along a step, by length.
+    loss_along: Callable[[Array], Callable[[Array], Array]] | None = None
+    rows: Array | None = None  # each row's weighted gradient in its predictions, (m, k)
+
+
+class Centred(NamedTuple):
+    """The batch about μ."""
+
+    mean_squares: Array  # of each entry of u
+    gram: Array | None  # the mean of uuᵀ, if it was asked for
+    slopes_at: Callable[[Array], Slopes]
 
 
 class Summary(NamedTuple):
-    """Means over the rows, weighted by c. With no intercept nothing is centred."""
-
-    rows: Array  # their effective number
-    mass: Array  # of c
-    mean: Array  # (d,), divided by the mass
-    covariance: Array  # (d, d)
-    slope: Array  # (d, k), of the centred features times r
-    level_slope: Array  # (k,), of r
-    misfit: Array  # of ‖r‖²
-    target_size: Array  # the targets' total variance for the squared loss, and otherwise None
+    concentration: Array | float  # 1 over the effective number of rows
+    target_mean: Array  # (k,)
+    target_size: Callable[[Array], Array]  # the targets' summed mean square about a point
+    spread: Callable[[], Spread]
+    about: Callable[[Array, bool], Centred]  # μ, with or without the Gram matrix
 
 
-def of_moments(backend: Backend, state: HeadState, stats: Moments) -> Summary:
-    """For the squared loss, from the moments of features and targets."""
-    xp = backend.xp
-    stats = stats if state.settings.intercept else about_origin(stats)
-    slope = stats.covariance @ state.weight - stats.cross_covariance
-    level = stats.feature_mean @ state.weight + state.bias - stats.target_mean
-    size = xp.sum(stats.target_variance)
-    spread = size + xp.sum(state.weight * (slope - stats.cross_covariance))
-    misfit = backend.clip(spread, low=0.0) + xp.sum(level * level)
-    mass = stats.total_weight / stats.total_weight  # NaN if there are no rows
-    rows = 1 / stats.concentration
-    return Summary(rows, mass, stats.feature_mean, stats.covariance, slope, level, misfit, size)
+def of_moments(backend: Backend, stats: Moments, intercept: bool) -> Summary:
+    """For the squared loss."""
+    xp, y = backend.xp, stats.target_mean
+
+    def target_size(point: Array) -> Array:
+        return xp.sum(stats.target_variance + (y - point) ** 2)
+
+    def spread() -> Spread:
+        own = stats if intercept else about_origin(stats)
+        Sigma = own.covariance
+        times = lambda x: Sigma if x is None else Sigma @ x  # noqa: E731
+        return Spread(own.feature_mean, xp.linalg.diagonal(Sigma), times)
+
+    def about(origin: Array, _: bool) -> Centred:
+        u, Sigma, C = stats.feature_mean - origin, stats.covariance, stats.cross_covariance
+        if intercept:
+            u, C = xp.concat([u, xp.ones_like(u[:1])]), bordered(backend, C, 0)
+            Sigma = bordered(backend, bordered(backend, Sigma, 0), 1)
+        gram = Sigma + u[:, None] * u
+
+        def slopes_at(V: Array) -> Slopes:
+            slope, level = Sigma @ V - C, u @ V - y
+            varying = xp.sum(stats.target_variance) + xp.sum(V * (slope - C))
+            loss = (backend.clip(varying, low=0.0) + level @ level) / 2
+            return Slopes(loss, slope + u[:, None] * level, None, lambda x: xp.sum(x * (gram @ x)))
+
+        return Centred(xp.linalg.diagonal(gram) + 0, gram, slopes_at)
+
+    concentration = stats.concentration * (stats.total_weight / stats.total_weight)  # NaN if empty
+    return Summary(concentration, y, target_size, spread, about)
 
 
-def of_expansion(
-    backend: Backend,
-    spec: BatchSpec,
-    loss: RowLoss,
-    design: Design,
-    expansion: Expansion,
-    slopes: Array,
-) -> Summary:
-    """For any loss, from the slopes in the rows' predictions."""
-    xp, dtype = backend.xp, slopes.dtype
-    curvature = loss.safe_curvature(backend, expansion)
-    # Rows that are fitted perfectly have neither slope nor curvature.
-    curvature = curvature + limits(backend, dtype).eps * design.mean(backend, curvature)
-    curvature = curvature + limits(backend, dtype).tiny ** 0.5
-    weights = design.weighted(backend, curvature) / design.rows
-    stats = moments_of_all(backend, spec, design.inputs, slopes / curvature, weights)
-    stats = stats if spec.intercept else about_origin(stats)
-    mass, level = stats.total_weight, stats.target_mean
-    rows = xp.full_like(mass, design.rows)
-    if design.weights is not None:
-        rows = rows / design.mean(backend, design.weights)[0, 0]
-    misfit = mass * (xp.sum(stats.target_variance) + xp.sum(level * level))
-    covariance, slope = mass * stats.covariance, mass * stats.cross_covariance
-    return Summary(rows, mass, stats.feature_mean, covariance, slope, mass * level, misfit, None)
+def bordered(backend: Backend, x: Array, axis: int) -> Array:
+    """With one more row or column, of zeros."""
+    return backend.xp.concat([x, backend.xp.zeros_like(x[:, :1] if axis else x[:1, :])], axis=axis)
+
+
+class Rows:
+    """A design's rows, which have no column of ones, under a loss."""
+
+    def __init__(self, backend: Backend, design: Design, loss: RowLoss, intercept: bool) -> None:
+        self.backend, self.design, self.loss, self.intercept = backend, design, loss, intercept
+
+    def _weighted(self, x: Array) -> Array:
+        if isinstance(self.loss, Custom):  # which may be undefined on rows of zero weight
+            return self.design.weighted(self.backend, x)
+        return x if self.design.weights is None else x * self.design.weights
+
+    def _mean(self, weighted: Array, y: Array, factor: float = 1.0) -> Array:
+        """Of each row's inner product."""
+        backend = self.backend
+        own = backend.scaled_inner(weighted, y, factor / self.design.rows)
+        return backend.all_reduce_sum(own)[0, 0]
+
+    def _average(self, losses: Array) -> Array:
+        if self.design.weights is None or isinstance(self.loss, Custom):
+            return self.design.mean(self.backend, losses)[0, 0]
+        return self._mean(self.design.weights, losses)
+
+    def inputs_about(self, origin: Array) -> Array:
+        """U."""
+        z = self.design.inputs
+        return self.backend.shifted_with_ones(z, origin) if self.intercept else z
+
+    def squared_error(self, U: Array, V: Array) -> tuple[Array, Array]:
+        """The mean squared loss, and the rows' weighted residuals."""
+        R = residual(self.backend, U, self.design.targets, V)
+        weighted = self._weighted(R)
+        return self._mean(weighted, R, 0.5), weighted
+
+    def summary(self, around: Array | None, dtype: object) -> Summary:
+        """The loss is expanded `around` these predictions, if any. A spread has this dtype."""
+        backend, (z, y, w, m) = self.backend, self.design
+
+        def target_size(point: Array) -> Array:
+            apart = y - point
+            return self._mean(self._weighted(apart), apart)
+
+        def spread() -> Spread:
+            weights = None if w is None else backend.cast(w, dtype)
+            root = None if w is None else safe_sqrt(backend, weights)
+            S = Sample(backend, m, dtype, self.intercept, weights, root)
+            Z_S, pivot, offset = centre(S, backend.cast(z, dtype))
+            mean = pivot + offset if self.intercept else backend.xp.zeros_like(Z_S[:1, :])
+            variance = backend.all_reduce_sum(backend.column_dots(Z_S, Z_S)) / m
+
+            def times(x: Array | None) -> Array:
+                return cross_covariance(S, Z_S, Z_S if x is None else backend.matmul(Z_S, x))
+
+            return Spread(mean[0, :], variance[0, :], times)
+
+        def about(origin: Array, with_gram: bool) -> Centred:
+            U = self.inputs = self.inputs_about(origin)
+            gram, weighted = None, U if w is None else U * w
+            if with_gram:
+                gram = backend.all_reduce_sum(backend.gemm(weighted.mT, U, 1 / m))
+                squares = backend.xp.linalg.diagonal(gram)
+            else:
+                squares = backend.all_reduce_sum(backend.column_dots(weighted, U))[0, :] / m
+            return Centred(squares, gram, lambda V: self._slopes(U, V, around))
+
+        concentration = 1 / m if w is None else self._mean(w, w, 1 / m)
+        mean = Sample(backend, m, z.dtype, True, w, None).mean(y)[0, :]
+        return Summary(concentration, mean, target_size, spread, about)
+
+    def _slopes(self, U: Array, V: Array, around: Array | None) -> Slopes:
+        backend, loss, (_, y, _, m) = self.backend, self.loss, self.design
+        predict, curvature, loss_along = self.design._replace(inputs=U).predict, None, None
+        if type(loss) is RowLoss:
+            value, rows = self.squared_error(U, V)
+            slopes, product = rows, lambda x: x
+        else:
+            start = predict(V)
+            losses, gradient, product = loss.first_order(backend, start, y)
+            value, slopes = self._average(losses), self._weighted(gradient)
+            rows = slopes
+            # By Fisher's identity the squared gradient has the Hessian's trace as its mean.
+            curvature = self._mean(slopes, gradient, 1 / (y.shape[1] - loss.ignores_shifts))
+            if around is not None:
+                expansion = loss.expand(backend, around, y)
+                slopes = expansion.gradient + expansion.precise_product(start - around)
+                slopes, product = self._weighted(slopes), expansion.product
+        if isinstance(loss, Custom):
+            found = self._average(loss.expand(backend, start, y).curvature)
+            # Where a loss is straight, as Huber's is far out, take the parabola that falls to zero.
+            secant = y.shape[1] * curvature / (2 * abs(value))
+            curvature = backend.select((found > 0) | ~(secant > 0), found, secant)
+
+            def loss_along(step: Array) -> Callable[[Array], Array]:
+                moved = predict(step)
+                return lambda t: self._average(loss.value(backend, start - t * moved, y))
+
+        def curvature_along(step: Array) -> Array:
+            moved = predict(step)
+            return self._mean(self._weighted(product(moved)), moved)
+
+        gradient = backend.all_reduce_sum(backend.gemm(U.mT, slopes, 1 / m))
+        return Slopes(value, gradient, curvature, curvature_along, loss_along, rows)

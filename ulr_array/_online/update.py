@@ -16,8 +16,15 @@ from ulr_array._core.dtypes import is_float, is_integer
 from ulr_array._core.head import Head, Reduced
 from ulr_array._core.losses import Custom, row_loss
 from ulr_array._core.newton.step import NewtonConfig, value_at
-from ulr_array._online.state import TUNING, HeadState, mapped
-from ulr_array._online.step import Plan, conclude, tuned_step
+from ulr_array._online.state import HeadState, mapped, retuned
+from ulr_array._online.step import (
+    UNTIMED,
+    Plan,
+    Timing,
+    conclude,
+    tuned_step,
+    with_head_unless_reliable,
+)
 
 
 class Validated(NamedTuple):
@@ -57,10 +64,12 @@ def update_head(
     validated = validate_for_head(state, features, targets, sample_weight, expansion, check=check)
     result, new = advance(validated, state, check)
     backend = validated.backend
+    result = backend.run(with_head_unless_reliable, None, result, mapped(state, backend.detach))
     sources = [x for x in validated.batch.arrays() if is_float(backend, x)]
     if sources and backend.is_tracked(*sources):
         refused = (backend.refuse_derivative(x, *sources) for x in result[1:5])
-        result = SolveResult(*[attach(validated, state, result), *refused, result.reliable])
+        value = attach(validated, state, result)[None, None]
+        result = SolveResult(*[value, *refused, result.reliable])
     return shape_like(backend, validated.spec, features, result), new
 
 
@@ -125,7 +134,14 @@ def require_shapes(state: HeadState, spec: BatchSpec) -> None:
         )
 
 
-def advance(validated: Validated, state: HeadState, check: bool) -> tuple[SolveResult, HeadState]:
+def _elementwise_work(state: HeadState, m: int) -> float:
+    (d, r), k = state.covariance.shape, state.weight.shape[1]
+    return 20.0 * (m * (d + 4 * k) + d * (r + 2 * k))
+
+
+def advance(
+    validated: Validated, state: HeadState, check: bool, timing: Timing = UNTIMED
+) -> tuple[SolveResult, HeadState]:
     """The step itself, with nothing tracked."""
     caller, spec, batch = validated
     batch = batch.map(caller.detach)
@@ -133,24 +149,27 @@ def advance(validated: Validated, state: HeadState, check: bool) -> tuple[SolveR
         state = mapped(state, caller.detach)
     loss, arrays = row_loss(state.settings.loss), [*batch.arrays(), state.weight]
     checked, backend = check and caller.is_readable(*arrays), caller
-    m, d, k = batch.features.shape[0], spec.width, spec.outputs
+    m = batch.features.shape[0]
     # A user's own loss expects the user's own arrays.
     if not isinstance(loss, Custom) and caller.is_readable(*arrays):
-        backend = caller.numpy_delegate((m + d) * d * (d + 4 * k), *arrays) or caller
+        backend = caller.numpy_delegate(_elementwise_work(state, m), *arrays) or caller
     if backend is not caller:
         _, spec, batch = hand_over(caller, backend, spec, batch)
-        state = mapped(state, caller.to_numpy)
+        given, state = state, mapped(state, caller.to_numpy)
+        timing = timing._replace(is_due=None)  # which costs nothing to read here
     here = Validated(backend, spec, batch)
     if state.settings.is_untuned:
         result, new = _untuned_step(here, state, checked)
     else:
-        result, new = loss.runner(backend)(tuned_step, here.plan(state), state, batch)
+        plan = here.plan(state)._replace(timing=timing)
+        result, new = loss.runner(backend)(tuned_step, plan, state, batch)
     if checked and not state.settings.is_untuned and backend.anywhere(~result.reliable):
         diagnosis(*here, loss)()
         advice = remedy(backend, [here.plan(state).dtype], "leave ridge and prox unset")
         warn(f"the step could not be shown to meet its error bound, so it was skipped: {advice}")
     if backend is not caller:
-        result, new = SolveResult(*map(caller.asarray, result)), mapped(new, caller.asarray)
+        result = SolveResult(*map(caller.asarray, result))
+        new = mapped(new, lambda x, old, own: own if x is old else caller.asarray(x), state, given)
     return result, new
 
 
@@ -160,7 +179,7 @@ def solve_again(
     """Take the step from `before` to `after` again, at moved features."""
     backend, (result, again) = validated.backend, advance(validated, before, check)
     # The features have been trained on this batch, so it no longer tests the head's choices.
-    again = replace(again, **{name: getattr(after, name) for name in TUNING})
+    again = replace(again, recent=after.recent, skipped=after.skipped)
     skipped = replace(after, skipped=after.skipped + 1)
     return mapped(again, lambda x, y: backend.xp.where(result.reliable[0, 0], x, y), skipped)
 
@@ -185,27 +204,26 @@ def _untuned_step(
         options = Options(loss, False, None, None)
         result = solve_newton(backend, spec, batch, dtypes, "auto", diagnose, options)
     result = SolveResult(*map(backend.detach, result))
-    ones = backend.xp.ones_like(state.span)
-    new = replace(
-        state, weight=result.weight, bias=result.bias[0, :], span=ones, ridge=ones * settings.ridge
-    )
+    new = retuned(backend, state, span=1.0, ridge=batch.ridge)
+    new = replace(new, weight=result.weight, bias=result.bias[0, :])
     return backend.call(conclude, None, result, state, new)
 
 
 def attach(validated: Validated, state: HeadState, result: SolveResult) -> Array:
-    """The value, (1, 1), with its first derivatives in the batch's arrays. The second raise.
+    """The value, with its first derivatives in the batch's arrays. The second raise.
 
     Among workers the derivative is scaled up by their number, for the caller to average.
     """
     backend, spec, batch = validated
     xp, value, reliable = backend.xp, backend.cast(result.value, spec.dtype), result.reliable
     grad = result.grad if backend.workers is None else result.grad * backend.workers.count
-    carrier = xp.zeros_like(value[0, 0])
+    others = [x for x in (batch.targets, batch.weights) if x is not None and is_float(backend, x)]
+    is_alone = not any(backend.is_tracked(x) for x in others)
+    value, carrier = value[0, 0], value[0, 0] if is_alone else xp.zeros_like(value[0, 0])
     if is_float(backend, batch.features):
         carrier = backend.with_gradient(carrier, batch.features, grad)
-    others = [x for x in (batch.targets, batch.weights) if x is not None and is_float(backend, x)]
-    if not any(backend.is_tracked(x) for x in others):
-        return value + carrier
+    if is_alone:
+        return carrier
 
     # At a fixed head the framework can differentiate the loss in its targets and weights.
     def gated(x: Array) -> Array:
@@ -213,11 +231,13 @@ def attach(validated: Validated, state: HeadState, result: SolveResult) -> Array
             return x
         return xp.where(reliable, backend.differentiable_once(x), backend.detach(x))
 
-    fixed = _anchored(batch.map(backend.detach), mapped(state, backend.detach))
+    state = mapped(state, backend.detach)
+    result = with_head_unless_reliable(backend, None, result, state)
+    fixed = _anchored(batch.map(backend.detach), state)
     fixed = fixed._replace(targets=gated(batch.targets), weights=gated(batch.weights))
     plan, damping = validated.plan(state), None if state.settings.is_untuned else 0.0
     config = NewtonConfig(spec, plan.dtype, plan.loss, damping, "shared", 0.0, 0, False, False)
     # The zero ties this to the features, so that a mixed second derivative raises too.
     tie = backend.cast(xp.where(reliable, carrier * 0, xp.zeros_like(carrier)), result.weight.dtype)
     side = plan.loss.runner(backend)(value_at, config, fixed, result.weight + tie, result.bias)
-    return value + carrier + backend.cast(side - backend.detach(side), value.dtype)
+    return value + carrier + backend.cast(side - backend.detach(side), value.dtype)[0, 0]

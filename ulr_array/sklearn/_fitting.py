@@ -25,7 +25,7 @@ from ulr_array._training.source import Chunk
 from ulr_array.sklearn import _arrays
 from ulr_array.sklearn._learners import Job, Learner
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Fitting(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]

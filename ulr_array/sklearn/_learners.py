@@ -16,6 +16,7 @@ from ulr_array._api.select_ridge import reliable_choice, score_moments
 from ulr_array._api.validation import validate_and_flatten
 from ulr_array._backends import Array, Backend
 from ulr_array._online.scoring import stored_loss
+from ulr_array._online.state import upgraded
 from ulr_array._online.update import Validated
 from ulr_array._training.objective import Objective
 from ulr_array._training.run import Run
@@ -111,7 +112,7 @@ class Reversal:
         if run.state is None and self._memory:
             z = job.feature_map.apply(job.params, data.cut(0, 1).inputs)[0]
             blank = run.objective.first_state(z, data.targets, ridge=job.ridge)
-            run.state = dataclasses.replace(blank, **self._memory["head"])
+            run.state = dataclasses.replace(blank, **upgraded(self._memory["head"], blank.settings))
             run.step, run.optimizer_states = (
                 self._memory["step"],
                 dict(enumerate(self._memory["adam"])),

@@ -1,39 +1,50 @@
 """Keeping a state in buffers that stay at one address, as CUDA graphs need."""
 
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import torch
 
 from ulr_array._backends import Array, backend_of
 from ulr_array._backends.torch import is_transformed
 from ulr_array._core.dtypes import widest
-from ulr_array._online.state import HeadState
+from ulr_array._online.state import ARRAYS, COUNTS, HeadState, Settings, upgraded
+from ulr_array._online.step import Timing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # `weight` and `bias` are left for the module's properties, which are shaped like a Linear's.
-NAMES = ("head_weight", "head_bias", "mean", "covariance", "lag", "steps", "skipped", "tuning")
-_WHOLE = ("weight", "bias", *NAMES[2:-1])
-# These share a vector, because torch.compile drops writes to a 0-d float64 buffer on the CPU.
-_TUNING = (
-    "mass",
-    "span",
-    "ridge",
-    "wanted_span",
-    "lag_signal",
-    "noise",
-    "batch_ridge",
-    "batch_error",
+NAMES = ("head_weight", "head_bias", *ARRAYS[2:])
+_FLOATS = slice(-len(COUNTS))
+# Version 1 had these buffers too, and these numbers in its `tuning`.
+FIRST_NAMES = (
+    "head_weight",
+    "head_bias",
+    "mean",
+    "covariance",
+    "lag",
+    "steps",
+    "skipped",
+    "tuning",
 )
+_FIRST_TUNING = ("mass", "span", "ridge", "wanted_span", "lag_signal", "noise")
 
 
-def packed(state: HeadState) -> list[Array]:
-    tuning = torch.stack([getattr(state, name) for name in _TUNING])
-    return [*[getattr(state, name) for name in _WHOLE], tuning]
+class Start(NamedTuple):
+    """What a training call began from. A buffer that it did not change is the live one."""
+
+    buffers: list[Array]
+    timing: Timing
 
 
-def unpacked(buffers: list[Array], **static: Any) -> HeadState:
-    arrays = zip((*_WHOLE, *_TUNING), (*buffers[:-1], *buffers[-1].unbind()), strict=True)
-    return HeadState(**dict(arrays), **static)
+def as_state(buffers: list[Array], settings: Settings, dtype: Any = None) -> HeadState:
+    fields: list[Any] = [*buffers, settings, "float64" if dtype == torch.float64 else "float32"]
+    return HeadState(*fields)
+
+
+def from_version_1(buffers: dict[str, Array], settings: Settings) -> dict[str, Array]:
+    stored = {name.removeprefix("head_"): buffers[name] for name in FIRST_NAMES}
+    stored |= zip(_FIRST_TUNING, buffers["tuning"], strict=False)
+    return dict(zip(NAMES, upgraded(stored, settings).values(), strict=True))
 
 
 class _Overwrite(torch.autograd.Function):  # type: ignore[misc]
@@ -73,17 +84,27 @@ def snapshot(buffers: list[Array]) -> list[Array]:
     """
     if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
         return list(_opaque_copies(buffers))
-    return [x.clone() for x in buffers]
+    if torch.compiler.is_compiling() or buffers[0].is_cpu or is_transformed(buffers[0]):
+        return [x.clone() for x in buffers]
+    return [x for part in _by_dtype(buffers) for x in torch._foreach_mul(part, 1)]
+
+
+def _by_dtype(arrays: list[Array]) -> list[list[Array]]:
+    """Runs of one dtype, each of which an accelerator handles in one launch."""
+    return [list(run) for _, run in itertools.groupby(arrays, lambda x: x.dtype)]
 
 
 def overwrite(buffers: list[Array], values: list[Array]) -> None:
-    pairs = zip(buffers, values, strict=True)
-    if torch.compiler.is_compiling() or not is_transformed(values[0]):
+    pairs = [(old, new) for old, new in zip(buffers, values, strict=True) if old is not new]
+    if not torch.compiler.is_compiling() and is_transformed(values[0]):
+        for old, new in pairs:
+            _Overwrite.apply(old, new)
+    elif torch.compiler.is_compiling() or buffers[0].is_cpu:
         for old, new in pairs:
             old.copy_(new)
     else:
-        for old, new in pairs:
-            _Overwrite.apply(old, new)
+        for olds, news in zip(*map(_by_dtype, zip(*pairs, strict=True)), strict=True):
+            torch._foreach_copy_(olds, news)
 
 
 def moved_only(buffer: Array, change: Any, like: Array) -> Array:
@@ -93,3 +114,13 @@ def moved_only(buffer: Array, change: Any, like: Array) -> Array:
     buffer = buffer.to(dtype) if dtype == torch.float32 else buffer
     changed = change(buffer)
     return changed if changed.dtype == dtype else buffer.to(changed.device).to(dtype)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def widen(buffers: list[Array], dtype: Any, settings: Settings) -> None:
+    """In place. A rounded covariance may be indefinite, so the next batch measures it anew."""
+    for buffer in buffers[_FLOATS]:
+        buffer.data = buffer.data.to(dtype)
+    state = as_state(buffers, settings)
+    for stale in (state.columns, state.covariance, state.working, state.strengths, state.tuning):
+        stale.zero_()

@@ -17,16 +17,14 @@ from ulr_array._core.losses import Loss
 from ulr_array._online.accumulation import Accumulation
 from ulr_array._online.refit import refit_head
 from ulr_array._online.scoring import stored_loss
-from ulr_array._online.state import (
-    HeadState,
-    init_head,
-    with_head,
-)
-from ulr_array._online.update import Validated, advance, attach, solve_again, validate_for_head
+from ulr_array._online.state import init_head, with_head
+from ulr_array._online.update import solve_again
 from ulr_array.torch._accumulation import two_passes
-from ulr_array.torch._masks import Unignored, row_weights
+from ulr_array.torch._masks import Unignored
+from ulr_array.torch._outside_loss import watched
 from ulr_array.torch._recomputation import is_recomputing
 from ulr_array.torch._state_module import StateModule
+from ulr_array.torch._step import Recipe, Rows, repeated_loss, training_loss, validate
 
 
 class ReducedHead(StateModule):
@@ -49,6 +47,8 @@ class ReducedHead(StateModule):
     Attributes:
         skipped: A 0-d buffer that counts skipped batches. Zero it to stop the warnings.
     """
+
+    _is_told = False  # whether it has ever been given targets
 
     def __init__(
         self,
@@ -128,22 +128,21 @@ class ReducedHead(StateModule):
         """
         if targets is None:
             return self._predict(features, sample_weight, mask)
-        if not self.training:
-            state = self._as_state(self._state_buffers())
-            validated = self._validate(state, features, targets, sample_weight, mask)
+        rows, buffers = Rows(features, targets, sample_weight, mask), self._state_buffers()
+        if not self.training or self._take_part is not None:
+            validated = validate(self._recipe()._replace(sync=False), self._as_state(buffers), rows)
+            if self._take_part is not None:
+                return self._take_part(validated)
             return stored_loss(validated, self.settings.loss, *self._stored())
-        state = self.state
-        if self._take_part is not None:
-            return self._take_part(self._validate(state, features, targets, sample_weight, mask))
-        validated = self._validate(state, features, targets, sample_weight, mask, shared=True)
         if is_recomputing():
-            before = self._calls.recall(features, targets)
-            return attach(validated, before, advance(validated, before, self.check)[0])[0, 0]
-        result, after = advance(validated, state, self.check)
-        self._store(after)
-        self._calls.record(features, targets, state)
-        self._last_step = state, features.detach()
-        return attach(validated, state, result)[0, 0]
+            return repeated_loss(self._recipe(), self._calls.recall(), rows)
+        loss, start = training_loss(self._recipe(), buffers, rows, self._count_call())
+        self._calls.record(start)
+        # Module's own __setattr__ would cost as much as the solve of a small head.
+        self.__dict__["_last_step"] = [*start.buffers, features.detach()]
+        if not self._is_told:
+            self._is_told = True
+        return loss
 
     def solve_again(
         self,
@@ -160,16 +159,19 @@ class ReducedHead(StateModule):
         """
         if self._last_step is None:
             raise RuntimeError("solve_again repeats the last training call, and there is none")
-        before, old = self._last_step
+        *before, old = self._last_step
         if features.shape != old.shape:
             raise ValueError(
                 f"features has shape {tuple(features.shape)}, but the last batch had "
                 f"{tuple(old.shape)}; pass that batch again"
             )
-        validated = self._validate(
-            before, features, targets, sample_weight, mask, shared=True, around=old
+        validated = validate(
+            self._recipe(),
+            self._as_state(before),
+            Rows(features, targets, sample_weight, mask),
+            old,
         )
-        self._store(solve_again(validated, before, self.state, self.check))
+        self._store(solve_again(validated, self._as_state(before), self.state, self.check))
 
     def accumulate(
         self,
@@ -200,7 +202,7 @@ class ReducedHead(StateModule):
         finally:
             self._take_part = None
         self._store(after)
-        self._last_step = None
+        self._last_step, self._is_told = None, True
         return loss
 
     def refit(self, batches: Any, *, ridge: float | None = None) -> Self:
@@ -211,12 +213,7 @@ class ReducedHead(StateModule):
                 Every pass must give the same rows. Weights may be a mask.
             ridge: The default is the head's own, if it was given one, and otherwise chosen.
         """
-        backend = self._backend()
-        with raise_on_all_workers(backend):
-            stream = Unignored(batches, self.ignore_index)
-        with torch.no_grad():
-            self._adopt(refit_head(backend, self.state, stream, ridge))
-        self._warn_of_skips()
+        self._adopt_refit(*self._refitted(batches, ridge))
         return self
 
     def to_linear(self) -> nn.Linear:
@@ -245,30 +242,20 @@ class ReducedHead(StateModule):
         workers = workers_of(self.process_group) if self.sync else None
         return backend_of({"the head": self.head_weight}).among(workers)
 
-    def _validate(
-        self,
-        state: HeadState,
-        features: Array,
-        targets: Array,
-        weights: Array | None,
-        mask: Array | None,
-        shared: bool = False,
-        around: Array | None = None,
-    ) -> Validated:
-        workers = workers_of(self.process_group) if shared and self.sync else None
-        backend = backend_of({"the head": state.weight})
-        with raise_on_all_workers(backend.among(workers if self.check else None)):
-            weights = row_weights(features, targets, weights, mask, self.ignore_index)
-        return validate_for_head(
-            state,
-            features,
-            targets,
-            weights,
-            check=self.check,
-            workers=workers,
-            old_features=around,
-            may_be_empty=True,
-        )
+    def _recipe(self) -> Recipe:
+        return Recipe(self.settings, self.ignore_index, self.check, self.sync, self.process_group)
+
+    def _refitted(self, batches: Any, ridge: float | None) -> tuple[Head, float]:
+        backend = self._backend()
+        with raise_on_all_workers(backend):
+            stream = Unignored(batches, self.ignore_index)
+        with torch.no_grad():
+            return refit_head(backend, self.state, stream, ridge)
+
+    def _adopt_refit(self, head: Head, ridge: float) -> None:
+        self._adopt(head, ridge)
+        self._is_told = True
+        self._warn_of_skips()
 
     def _predict(self, features: Array, *row_options: Array | None) -> Array:
         if any(x is not None for x in row_options):
@@ -277,10 +264,13 @@ class ReducedHead(StateModule):
         dtype = torch.float64 if features.dtype == torch.float64 else torch.float32
         weight, bias = (x.to(dtype) for x in self._stored())
         predictions = Head(weight, bias, has_output_axis=True).predict(features)
+        if self.training and not self._is_told and predictions.requires_grad:
+            buffers, is_wanted = self._state_buffers(), lambda: not self._is_told
+            predictions = watched(self._recipe(), buffers, features, predictions, is_wanted)
         return predictions.to(features.dtype) if features.is_floating_point() else predictions
 
-    def _adopt(self, head: Head) -> None:
-        self._store(with_head(backend_of({"the head": self.head_weight}), self.state, head))
+    def _adopt(self, head: Head, ridge: float | None = None) -> None:
+        self._store(with_head(backend_of({"the head": self.head_weight}), self.state, head, ridge))
         self._last_step = None
 
     def _warn_of_skips(self) -> None:

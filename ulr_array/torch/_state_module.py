@@ -6,30 +6,35 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from ulr_array._backends import Array
-from ulr_array._online.state import HeadState, init_head
+from ulr_array._backends import Array, backend_of
+from ulr_array._core.dtypes import widest
+from ulr_array._online import review
+from ulr_array._online.state import HeadState, arrays_of
 from ulr_array._online.update import Validated
 from ulr_array.torch._buffers import (
+    FIRST_NAMES,
     FORMAT_VERSION,
     NAMES,
+    as_state,
+    from_version_1,
     moved_only,
     overwrite,
-    packed,
     snapshot,
-    unpacked,
+    widen,
 )
 from ulr_array.torch._recomputation import Calls
 
 
 class StateModule(nn.Module):  # type: ignore[misc]
-    _last_step: tuple[HeadState, Array] | None  # the state before it, and its features
+    _last_step: list[Array] | None  # the buffers before it, and its features
+    _count: int | None
     _take_part: Callable[[Validated], Array] | None  # stands in for the step, while accumulating
 
     def __init__(self, state: HeadState, like: Array) -> None:
         super().__init__()
         self.in_features, self.out_features = state.weight.shape
         self.settings = state.settings
-        for name, x in zip(NAMES, packed(state), strict=True):
+        for name, x in zip(NAMES, arrays_of(state), strict=True):
             self.register_buffer(name, x)
         self.register_buffer("format_version", like.new_full((), FORMAT_VERSION, dtype=torch.int64))
         self.register_buffer("_like", like, persistent=False)
@@ -51,26 +56,49 @@ class StateModule(nn.Module):  # type: ignore[misc]
 
     def reset_parameters(self) -> None:
         """Forget everything. It also fills a head that was made on the meta device."""
-        self._store(init_head(self.in_features, self.out_features, like=self._like))
+        for buffer in self._state_buffers():
+            buffer.zero_()
         self.format_version.fill_(FORMAT_VERSION)
         self._forget_calls()
 
     def _state_buffers(self) -> list[Array]:
-        return [self._buffers[name] for name in NAMES]
+        buffers = [self._buffers[name] for name in NAMES]
+        if buffers[0].dtype != torch.float64:
+            self._widen(buffers)
+        return buffers
+
+    def _widen(self, buffers: list[Array]) -> None:
+        """Undo the cast of a mixed-precision wrapper that went round `Module.to`."""
+        dtype = widest(backend_of({"the head": buffers[0]}))
+        if buffers[0].dtype != dtype:
+            widen(buffers, dtype, self.settings)
 
     def _as_state(self, buffers: list[Array]) -> HeadState:
-        dtype = "float64" if self._like.dtype == torch.float64 else "float32"
-        return unpacked(buffers, settings=self.settings, feature_dtype=dtype)
+        return as_state(buffers, self.settings, self._like.dtype)
 
     def _store(self, state: HeadState) -> None:
-        overwrite(self._state_buffers(), packed(state))
+        overwrite(self._state_buffers(), arrays_of(state))
 
     def _stored(self) -> list[Array]:
         """The weight and bias, copied if a backward pass may need them after the next step."""
         stored = [self.head_weight, self.head_bias]
         return snapshot(stored) if torch.is_grad_enabled() else stored
 
+    def _count_call(self) -> bool | None:
+        """Whether a review is due, by a count on the host, which a graph could not keep."""
+        buffer = self._buffers["steps"]
+        if buffer.is_cpu or torch.compiler.is_compiling():
+            return None
+        if not buffer.is_meta and not backend_of({"steps": buffer}).is_readable(buffer):
+            return None
+        if self._count is None:  # after a load or a move
+            is_new = buffer.is_meta or not self.tuning[0]
+            self._count = 0 if is_new else int(self.steps + self.skipped)
+        self.__dict__["_count"] += 1
+        return bool(review.is_due(self._count - 1))
+
     def _forget_calls(self) -> None:
+        self._count = None
         self._calls = Calls()
         self._last_step = None
         self._take_part = None
@@ -78,6 +106,16 @@ class StateModule(nn.Module):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         transient = {"_calls": Calls(), "_last_step": None, "_take_part": None}
         return dict(super().__getstate__()) | transient
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "columns" not in self._buffers:
+            old = {name: self._buffers.pop(name) for name in FIRST_NAMES}
+            self._buffers.update(from_version_1(old, self.settings))
+            for name in ("format_version", "_like"):  # in the order of a new head's
+                self._buffers[name] = self._buffers.pop(name)
+            self.format_version.fill_(FORMAT_VERSION)
+        self._forget_calls()
 
     def _apply(self, change: Any, recurse: bool = True) -> Self:
         kept = {name: self._buffers[name] for name in (*NAMES, "format_version")}
@@ -94,5 +132,14 @@ class StateModule(nn.Module):  # type: ignore[misc]
                 f"{prefix}format_version is {int(version)}, and this release reads up to "
                 f"{FORMAT_VERSION}; upgrade ulr-array"
             )
+        if all(f"{prefix}{name}" in state_dict for name in FIRST_NAMES):
+            # torch hands each module a copy of the user's dictionary.
+            old = {name: state_dict.pop(f"{prefix}{name}") for name in FIRST_NAMES}
+            new = from_version_1(old, self.settings)
+            new["format_version"] = torch.full_like(old["steps"], FORMAT_VERSION)
+            state_dict.update({f"{prefix}{name}": x for name, x in new.items()})
+        self._state_buffers()  # which widens them, if need be, before they are filled
         super()._load_from_state_dict(state_dict, prefix, *others)
+        # With `assign=True` the other buffers have been replaced, on any device.
+        self._like = torch.empty_like(self._like, device=self.head_weight.device)
         self._forget_calls()

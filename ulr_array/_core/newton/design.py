@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ulr_array._backends import Array, Backend, DType
 from ulr_array._core.batch import Batch, BatchSpec
 from ulr_array._core.losses import RowLoss
-from ulr_array._core.rows import is_held, prepare
+from ulr_array._core.rows import Rows, is_held, prepare
 
 
 class Design(NamedTuple):
@@ -56,25 +56,31 @@ class Setting(NamedTuple):
     valid: Array | bool
 
 
-def build_design(
+def prepare_design(
     backend: Backend, spec: BatchSpec, batch: Batch, loss: RowLoss, dtype: DType
-) -> Setting:
-    xp = backend.xp
-    rows = prepare(backend, spec, batch, dtype)
+) -> tuple[Design, Array | bool, Rows]:
+    """The design, whether its values are valid, and the rows that it was made from."""
+    xp, rows = backend.xp, prepare(backend, spec, batch, dtype)
     inputs, targets = backend.cast(rows.features, dtype), backend.cast(rows.targets, dtype)
-    previous = batch.previous_weight
-    previous = None if previous is None else backend.cast(previous, dtype)
     if spec.intercept:
         inputs = xp.concat([inputs, xp.ones_like(inputs[..., :1])], axis=-1)
-        if previous is not None:
-            previous = xp.concat([previous, backend.cast(batch.previous_bias, dtype)], axis=-2)
-    design = Design(inputs, targets, rows.weights, spec.rows)
-    valid = is_held(backend, batch.ridge, dtype) & rows.valid
+    design, valid = Design(inputs, targets, rows.weights, spec.rows), rows.valid
     refused = None if spec.has_labels else loss.refuses(backend, targets)
     if refused is not None:
         valid = (design.mean(backend, backend.cast(refused, dtype)) == 0) & valid
+    return design, valid, rows
+
+
+def build_design(
+    backend: Backend, spec: BatchSpec, batch: Batch, loss: RowLoss, dtype: DType
+) -> Setting:
+    design, valid, rows = prepare_design(backend, spec, batch, loss, dtype)
+    previous = batch.previous_weight
+    previous = None if previous is None else backend.cast(previous, dtype)
+    if spec.intercept and previous is not None:
+        previous = backend.xp.concat([previous, backend.cast(batch.previous_bias, dtype)], axis=-2)
     ridge = rows.ridge * is_feature(backend, spec, dtype)
-    return Setting(design, ridge, rows.prox, previous, valid)
+    return Setting(design, ridge, rows.prox, previous, is_held(backend, batch.ridge, dtype) & valid)
 
 
 def is_feature(backend: Backend, spec: BatchSpec, dtype: DType) -> Array:

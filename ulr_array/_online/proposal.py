@@ -1,0 +1,157 @@
+"""From a batch to the head at which its gradient is taken, and the next head to predict with.
+
+A freak is a batch whose features or targets are far larger than the remembered ones. It would swamp
+them, so it teaches the head nothing. It is scored by the head turned down in proportion, which
+keeps its gradient an ordinary one.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from ulr_array._backends import Array, Backend
+from ulr_array._core.batch import BatchSpec
+from ulr_array._online import review, system
+from ulr_array._online.exact_step import Solved, exact_step
+from ulr_array._online.preconditioned_step import preconditioned_step
+from ulr_array._online.state import RUNNING, HeadState, Recent, Tuning
+from ulr_array._online.summary import Centred, Slopes, Summary
+
+_RUNNING_SHARE, _TREND_SHARE = review.RUNNING_SHARE, 0.2
+_MOMENTUM = 0.7
+
+
+class Proposal(NamedTuple):
+    """The head at which the gradient is taken."""
+
+    head: Array  # V
+    value: Array
+    reliable: Array | bool
+    slopes: Slopes | None  # the batch's at that head, if they are known already
+
+
+class _Verdict(NamedTuple):
+    """On a batch that may be a freak."""
+
+    is_ordinary: Array
+    weight: Array  # the same as 1 or 0
+    volume: Array  # by which the head is turned down
+
+
+def _judge(
+    backend: Backend, state: HeadState, batch: Summary, rows: Centred, size: Array
+) -> _Verdict | None:
+    """None if it is known to be no freak."""
+    if state.settings.memory is not None:
+        return None
+    excess = review.excess(backend, state, batch, backend.cast(rows.mean_squares, size.dtype), size)
+    if backend.is_known_true(is_ordinary := excess < 1):
+        return None
+    volume = backend.clip(excess, low=1.0) ** -0.5
+    return _Verdict(is_ordinary, backend.cast(is_ordinary, size.dtype), volume)
+
+
+def propose(
+    backend: Backend,
+    spec: BatchSpec,
+    state: HeadState,
+    batch: Summary,
+    with_batch_head: bool,
+    is_at_rest: bool,
+) -> tuple[Proposal, HeadState]:
+    """If the features are `at_rest`, the head that they were trained for is the one to keep."""
+    xp, settings, d = backend.xp, state.settings, spec.width
+    tuning, dtype, stored = Tuning.of(state), batch.target_mean.dtype, state.bias.dtype
+    mean, strengths = backend.cast(state.mean, dtype), backend.cast(state.strengths, dtype)
+    rows = batch.about(mean, with_batch_head or state.is_solved)
+    size = backend.cast(batch.target_size(backend.cast(state.targets[0, :], dtype)), stored)
+    verdict = _judge(backend, state, batch, rows, size)
+    origin, volume = backend.cast(mean, stored), None if verdict is None else verdict.volume
+    V = system.about_mean(backend, state.weight, state.bias, origin, spec.intercept, volume, dtype)
+    slopes, checked = rows.slopes_at(V), spec if settings.fixes_diagonal else None
+    if settings.memory is None:
+        a = xp.reciprocal(1 + tuning.past_rows * batch.concentration)
+    else:
+        a = 1 / tuning.span
+    a = a if verdict is None else a * verdict.weight
+    chosen = None
+    if with_batch_head:
+        chosen = tuning.accuracy > batch.concentration
+        chosen = chosen if verdict is None else chosen & verdict.is_ordinary
+        chosen = None if backend.is_known_true(~chosen) else chosen
+
+    working, own = state.working, None
+    if state.is_solved:
+        working = backend.lerp(working, rows.gram, a)
+        if chosen is None:
+            solved = exact_step(backend, V, slopes, working + 0, strengths[:, 1:3], a, checked)
+        else:  # both heads at once, which halves an accelerator's launches
+            M, shares = (
+                xp.stack([working, rows.gram]),
+                xp.stack([a, xp.ones_like(a)])[:, None, None],
+            )
+            pair = xp.permute_dims(xp.reshape(strengths[:, 1:], (-1, 2, 2)), (1, 0, 2))
+            both = exact_step(backend, V, slopes, M, pair, shares, checked)
+            solved, own = (Solved(*[x[i, ...] for x in both]) for i in (0, 1))
+        step, proposal = solved.step, Proposal(solved.head, solved.value, solved.reliable, None)
+    else:
+        step = preconditioned_step(
+            backend, V, slopes, backend.cast(working, dtype), strengths[:, 1:2], a
+        )
+        proposal = Proposal(V, slopes.loss, True, slopes)
+        if chosen is not None:
+            own = exact_step(backend, V, slopes, rows.gram, strengths[:, 3:], None, checked)
+    if own is not None:
+        chosen = chosen & own.reliable
+        head, value = (
+            backend.select(chosen, x, y) for x, y in zip(own[1:3], proposal, strict=False)
+        )
+        proposal = Proposal(head, value, proposal.reliable, None)
+        if is_at_rest:
+            step = backend.select(chosen, own.step, step)
+        elif state.is_sketched:  # whose own steps are too short to keep up
+            step = backend.select(chosen, backend.lerp(step, own.step, tuning.lag), step)
+
+    velocity = state.velocity
+    if velocity.shape[0] and not is_at_rest:
+        # Predictions come after the optimiser's next step, which is much like its last.
+        velocity = (_MOMENTUM * tuning.lag) * (velocity + step)
+        step = step + velocity
+    weight, bias = state.weight - backend.cast(step[:d, :], stored), state.bias
+    if spec.intercept:
+        fall = backend.gemm(mean[None, :], step[:d, :], -1.0, step[d:, :])
+        bias = bias - backend.cast(fall[0, :], stored)
+    targets, recent = _note(backend, state, batch, slopes, size, verdict)
+    new = replace(state, weight=weight, bias=bias, velocity=velocity, working=working)
+    return proposal, replace(new, targets=targets, recent=recent)
+
+
+def _note(
+    backend: Backend,
+    state: HeadState,
+    batch: Summary,
+    slopes: Slopes,
+    size: Array,
+    verdict: _Verdict | None,
+) -> tuple[Array, Array]:
+    """The next `targets` and `recent`, which are what the next review goes by."""
+    xp, recent, mean, dtype = backend.xp, Recent.of(state), state.targets[0, :], size.dtype
+    apart, share, age = (
+        backend.cast(batch.target_mean, dtype) - mean,
+        _RUNNING_SHARE,
+        recent.age + 1,
+    )
+    if verdict is None:
+        freaks = 0 * age
+    else:
+        apart, share = verdict.weight * apart, verdict.weight * share
+        freaks = backend.lerp(recent.freaks + 1, 0 * age, verdict.weight)
+    trend = backend.lerp(state.targets[1, :], apart, _TREND_SHARE)
+    targets = xp.stack([backend.add_scaled(mean, Tuning.of(state).target_share, apart), trend])
+    # If rows are independent, the trend has this share of one row's variance.
+    thinness = batch.concentration * (_TREND_SHARE / (2 - _TREND_SHARE))
+    curvature = recent.curvature if slopes.curvature is None else slopes.curvature
+    latest = xp.stack([size, (trend @ trend) / thinness, backend.cast(curvature, dtype)])
+    running = backend.lerp(state.recent[RUNNING], latest, share)
+    return targets, xp.concat(
+        [age[None], freaks[None], backend.cast(slopes.loss, dtype)[None], running]
+    )

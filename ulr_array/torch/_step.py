@@ -1,0 +1,161 @@
+"""One training call, on a head's buffers.
+
+torch.compile sees it as a single operation. Tracing its many small ones would take several times
+as long as compiling a whole model, and again for every new batch size.
+"""
+
+import functools
+import json
+from typing import Any, NamedTuple
+
+import torch
+
+from ulr_array._accuracy.fallback import SolveResult
+from ulr_array._api.distributed import raise_on_all_workers
+from ulr_array._backends import Array, backend_of
+from ulr_array._backends.torch_derivatives import WithGradient
+from ulr_array._backends.torch_workers import workers_of
+from ulr_array._core.dtypes import float_dtype
+from ulr_array._online.state import HeadState, Settings, arrays_of
+from ulr_array._online.step import Timing
+from ulr_array._online.update import Validated, advance, attach, validate_for_head
+from ulr_array.torch._buffers import Start, as_state, overwrite, snapshot
+from ulr_array.torch._closures import timing_within_closure
+from ulr_array.torch._masks import row_weights
+from ulr_array.torch._recomputation import is_recomputing, kept_for_backward
+
+
+class Recipe(NamedTuple):
+    """All of a head but its buffers."""
+
+    settings: Settings
+    ignore_index: int | None
+    check: bool
+    sync: bool
+    process_group: Any
+
+    def as_text(self) -> str | None:
+        """For an operation's argument. None if it holds an object of the user's."""
+        s = self.settings
+        if not isinstance(s.loss, str) or self.process_group is not None:
+            return None
+        numbers = s.loss, s.ridge, s.prox, s.memory, s.intercept, s.precision
+        return _as_json(*numbers, self.ignore_index, self.sync)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _as_json(*values: Any) -> Any:
+    return json.dumps(values)
+
+
+@functools.lru_cache
+def recipe_from(text: str) -> Recipe:
+    *settings, ignore_index, sync = json.loads(text)
+    return Recipe(Settings(*settings), ignore_index, False, sync, None)
+
+
+class Rows(NamedTuple):
+    features: Array
+    targets: Array
+    weights: Array | None
+    mask: Array | None
+
+
+def validate(
+    recipe: Recipe, state: HeadState, rows: Rows, old_features: Array | None = None
+) -> Validated:
+    workers = workers_of(recipe.process_group) if recipe.sync else None
+    if workers is not None and recipe.check:
+        with raise_on_all_workers(backend_of({"the head": state.weight}).among(workers)):
+            weights = row_weights(*rows, recipe.ignore_index)
+    else:
+        weights = row_weights(*rows, recipe.ignore_index)
+    return validate_for_head(
+        state,
+        rows.features,
+        rows.targets,
+        weights,
+        check=recipe.check,
+        workers=workers,
+        old_features=old_features,
+        may_be_empty=True,
+    )
+
+
+def take_step(
+    recipe: Recipe, buffers: list[Array], rows: Rows, is_due: bool | None = None
+) -> tuple[Validated, SolveResult, Start]:
+    """Advance the buffers. `is_due` is as in `Timing`."""
+    state, timing = (
+        as_state(buffers, recipe.settings),
+        timing_within_closure(buffers) or Timing(is_due),
+    )
+    validated = validate(recipe, state, rows)
+    result, after = advance(validated, state, recipe.check, timing)
+    # Most steps leave the largest buffers alone, so only the others are copied.
+    changed = [i for i, x in enumerate(arrays_of(after)) if x is not buffers[i]]
+    copies = dict(zip(changed, snapshot([buffers[i] for i in changed]), strict=True))
+    overwrite(buffers, arrays_of(after))
+    return validated, result, Start([copies.get(i, x) for i, x in enumerate(buffers)], timing)
+
+
+def training_loss(
+    recipe: Recipe, buffers: list[Array], rows: Rows, is_due: bool | None
+) -> tuple[Array, Start]:
+    """`take_step`'s loss, with its derivatives."""
+    if torch.compiler.is_compiling() and (text := recipe.as_text()) and _is_plain(rows):
+        value, grad, *before = _opaque_step(rows.features.detach(), *rows[1:], buffers, text)
+        return WithGradient.apply(value, rows.features, grad), Start(before, Timing())
+    validated, result, start = take_step(recipe, buffers, rows, is_due)
+    with kept_for_backward():
+        return attach(validated, as_state(start.buffers, recipe.settings), result), start
+
+
+def repeated_loss(recipe: Recipe, start: Start, rows: Rows) -> Array:
+    """The loss of an earlier call."""
+    state = as_state(start.buffers, recipe.settings)
+    validated = validate(recipe, state, rows)
+    result = advance(validated, state, recipe.check, start.timing)[0]
+    with kept_for_backward():
+        return attach(validated, state, result)
+
+
+def _is_plain(rows: Rows) -> bool:
+    """Whether they are tensors, of which at most the features need a gradient."""
+    given = [*rows[:2], *(x for x in rows[2:] if x is not None)]
+    if not all(isinstance(x, torch.Tensor) for x in given):
+        return False
+    return rows.features.is_floating_point() and not any(x.requires_grad for x in given[1:])
+
+
+@torch.library.custom_op("ulr_array::step", mutates_args=["buffers"])  # type: ignore[untyped-decorator]
+def _opaque_step(
+    features: torch.Tensor,
+    targets: torch.Tensor,
+    weights: torch.Tensor | None,
+    mask: torch.Tensor | None,
+    buffers: list[torch.Tensor],
+    recipe: str,
+) -> list[torch.Tensor]:
+    if is_recomputing():
+        raise RuntimeError(
+            "a compiled ReducedHead cannot be recomputed; call it outside the checkpointed region"
+        )
+    rows = Rows(features, targets, weights, mask)
+    (backend, spec, _), result, start = take_step(recipe_from(recipe), buffers, rows)
+    grad = result.grad if backend.workers is None else result.grad * backend.workers.count
+    grad = grad[: features.shape[:-1].numel()].reshape(features.shape)  # an empty batch is padded
+    before = [x.clone() if x is y else x for x, y in zip(start.buffers, buffers, strict=True)]
+    return [result.value[0, 0].to(spec.dtype, copy=True), _aligned(grad), *before]
+
+
+def _aligned(x: Array) -> Array:
+    """Inductor assumes torch's own alignment, which NumPy's memory lacks."""
+    return x.clone(memory_format=torch.contiguous_format) if x.is_cpu else x.contiguous()
+
+
+@_opaque_step.register_fake  # type: ignore[untyped-decorator]
+def _(features: Array, *others: Any) -> list[Array]:
+    dtype = float_dtype(backend_of({"features": features}), "features", features)
+    results = [features.new_empty(shape, dtype=dtype) for shape in ((), features.shape)]
+    return [*results, *map(torch.empty_like, others[-2])]
