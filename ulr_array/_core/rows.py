@@ -61,7 +61,7 @@ def prepare(backend: Backend, spec: BatchSpec, batch: Batch, dtype: DType) -> Ro
         remainder = _remainder(backend, batch.features, features)
     if weights is not None:
         live, weights = weights, widened(weights)
-        if live.dtype != xp.bool:
+        if live.dtype != xp.bool or backend.workers is not None:  # who must all exchange alike
             live = weights != 0
             checks.append(backend.everywhere(weights >= 0))
             weights = weights / backend.column_max(weights)

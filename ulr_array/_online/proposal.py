@@ -16,7 +16,7 @@ from ulr_array._online.preconditioned_step import preconditioned_step
 from ulr_array._online.state import RUNNING, HeadState, Recent, Tuning
 from ulr_array._online.summary import Centred, Slopes, Summary
 
-_RUNNING_SHARE, _TREND_SHARE = review.RUNNING_SHARE, 0.2
+_RUNNING_SHARE, _TREND_SHARE = 0.07, 0.2
 _MOMENTUM = 0.7
 
 
@@ -150,8 +150,8 @@ def _note(
     # If rows are independent, the trend has this share of one row's variance.
     thinness = batch.concentration * (_TREND_SHARE / (2 - _TREND_SHARE))
     curvature = recent.curvature if slopes.curvature is None else slopes.curvature
-    latest = xp.stack([size, (trend @ trend) / thinness, backend.cast(curvature, dtype)])
-    running = backend.lerp(state.recent[RUNNING], latest, share)
-    return targets, xp.concat(
-        [age[None], freaks[None], backend.cast(slopes.loss, dtype)[None], running]
-    )
+    latest = [
+        backend.cast(x, dtype) for x in (slopes.loss, size, (trend @ trend) / thinness, curvature)
+    ]
+    running = backend.lerp(state.recent[RUNNING], xp.stack(latest), share)
+    return targets, xp.concat([age[None], freaks[None], running])

@@ -35,16 +35,15 @@ from ulr_array._online.state import HeadState, Recent, Settings, Tuning
 from ulr_array._online.summary import Spread, Summary, bordered
 
 EVERY = 12
-_HISTORY, _ROWS_PER_FEATURE, _LONGEST = 4.0, 30.0, 300.0
+_HISTORY, _ROWS_PER_FEATURE, _LONGEST = 4.0, 120.0, 300.0
 _CHANCE = 8.0  # what the estimate of the design effect may add by chance
 _REVIEW_SHARE = 0.3  # of the latest in what is averaged over reviews
 _MOMENTS_PACE = 3.0  # they see one batch in several, and must not fall behind the head
 _RIDGE_CEILING, _RIDGE_PER_CURVATURE = 2e-3, 0.15
 _DAMPING, _LOGISTIC_DAMPING, _LEAST_FEATURES_PER_ROW = 4.0, 0.3, 0.5
-_NOISE_MARGIN = 1.5
 _NOISE_POWER = 1.0
 _FAINT = 1e-4
-RUNNING_SHARE = 0.07
+_LEAST_TARGET_SHARE = 0.04
 # A batch is a freak at this many times the usual mean square, and more if it has few rows.
 _FREAK, _FREAK_ROWS, _PATIENCE = 10.0, 30.0, 8.0
 
@@ -61,7 +60,7 @@ def excess(
     size = mean_squares @ state.gauge[: mean_squares.shape[0]]
     if state.settings.is_squared:  # the other losses' slopes do not grow with the targets
         size = backend.add_scaled(size, Tuning.of(state).target_gauge, target_size)
-    return size / (_FREAK + (_FREAK * _FREAK_ROWS) * batch.concentration)
+    return size / (_FREAK + Tuning.of(state).leeway * batch.concentration)
 
 
 class _Start(NamedTuple):
@@ -118,26 +117,26 @@ def _first_head(
     state: HeadState,
     batch: Summary,
     spread: Array,
-    mean: Array,
-    units: Array,
     is_idle: Array,
 ) -> HeadState:
     """A head of zeros passes back no gradient, so a new one gets a linear layer's small weights.
 
     The squared loss needs them only if it `is_idle`, and starts at the targets' mean.
     """
-    is_new, (d, k), dtype = Recent.of(state).age == 0, state.weight.shape, mean.dtype
+    is_new, (d, k), dtype = Recent.of(state).age == 0, state.weight.shape, spread.dtype
     if backend.is_known_true(~is_new) or state.settings.is_exact:
         return state
     new, level = backend.cast(is_new, dtype), state.bias
-    size = new * (d * units) ** -0.5
+    size = new * (d * state.units) ** -0.5
     if state.settings.is_squared:
         size = size * backend.xp.sqrt(_FAINT * spread / k + backend.cast(is_idle, dtype))
         level = (
-            backend.add_scaled(level, new, batch.target_mean) if state.settings.intercept else level
+            backend.add_scaled(level, new, backend.cast(batch.target_mean, dtype))
+            if state.settings.intercept
+            else level
         )
     weight = size[:, None] * backend.constant(probe_matrix, d, k, dtype)
-    return replace(state, weight=state.weight + weight, bias=level - mean @ weight)
+    return replace(state, weight=state.weight + weight, bias=level - state.mean @ weight)
 
 
 def _strengths(
@@ -183,6 +182,44 @@ def _memory(backend: Backend, state: HeadState, rows: Array, tiny: float) -> tup
     return backend.clip(past, high=_LONGEST), effect
 
 
+def _restarted_means(
+    backend: Backend, state: HeadState, batch: Summary, size: Array, is_first: Array
+) -> HeadState:
+    """The running means start from the first batch that a head reviews."""
+    xp, recent, dtype = backend.xp, Recent.of(state), size.dtype
+    curvature = xp.full_like(size, 1 / state.weight.shape[1])
+    if not isinstance(state.settings.loss, str):
+        V = system.about_mean(
+            backend, state.weight, state.bias, state.mean, state.settings.intercept
+        )
+        mean, V = (backend.cast(x, batch.target_mean.dtype) for x in (state.mean, V))
+        curvature = backend.cast(batch.about(mean, False).slopes_at(V).curvature, dtype)
+    first = xp.stack([*recent._replace(loss=size / 2, size=size, curvature=curvature)])
+    targets = xp.stack([backend.cast(batch.target_mean, dtype), 0 * state.targets[1, :]])
+    return replace(
+        state,
+        recent=backend.select(is_first, first, state.recent),
+        targets=backend.select(is_first, targets, state.targets),
+    )
+
+
+def _inverse(
+    backend: Backend, spec: BatchSpec, state: HeadState, curvature: Array | None, pull: Array
+) -> tuple[Array, Array]:
+    """For `preconditioned_step`. `pull` is aκ for the bias, and `curvature` is None if it is 1."""
+    diagonal, covariance = state.strengths[: spec.width, 2:3], state.covariance
+    level = backend.xp.ones_like(pull) if curvature is None else curvature + pull
+    if state.is_sketched:  # each column's unit stands for the directions that the sketch misses
+        diagonal = backend.add_scaled(
+            diagonal, 1.0 if curvature is None else curvature, state.units[:, None]
+        )
+    covariance = covariance if curvature is None else curvature * covariance
+    checked = spec if state.settings.fixes_diagonal else None
+    return system.inverse_of(
+        backend, covariance, diagonal, level if spec.intercept else None, checked
+    )
+
+
 def review(
     backend: Backend,
     spec: BatchSpec,
@@ -190,139 +227,94 @@ def review(
     batch: Summary,
     with_batch_head: bool,
     is_at_rest: bool,
-) -> tuple[HeadState, Array | bool]:
+) -> tuple[HeadState, Array]:
     """The state with its moments and choices renewed, and whether that succeeded.
 
     Unless the state is blank, nothing that enters this batch's value may move with the batch, or
     the gradient would not be the value's.
     """
-    xp, settings, d, spread = backend.xp, state.settings, spec.width, batch.spread()
+    xp, settings, spread = backend.xp, state.settings, batch.spread()
     state, is_blank, counts = _start(backend, state, batch, spread)
-    recent, last, dtype = Recent.of(state), Tuning.of(state), state.bias.dtype
+    last, dtype = Tuning.of(state), state.bias.dtype
     tiny, is_first = limits(backend, dtype).tiny ** 0.25, last.rows == 0
-    first = backend.cast(is_first, dtype)
-    rows = backend.lerp(
-        last.rows, 1 / batch.concentration + 0 * first, backend.clip(first, low=_REVIEW_SHARE)
-    )
+    pace = backend.clip(backend.cast(is_first, dtype), low=_REVIEW_SHARE)
+    rows = backend.lerp(last.rows, xp.ones_like(pace) / batch.concentration, pace)
     past, effect = _memory(backend, state, rows, tiny)
-    per_row, a = effect * (d / rows), xp.reciprocal(1 + past)
+    per_row, a = effect * spec.width / rows, xp.reciprocal(1 + past)
 
     share = backend.cast(is_blank, dtype)
     if not state.is_solved:
-        pace = a if settings.is_exact else backend.clip(_MOMENTS_PACE * a, high=1.0)
-        share = xp.maximum(share, counts * pace)
+        share = xp.maximum(
+            share, counts * (a if settings.is_exact else backend.clip(_MOMENTS_PACE * a, high=1.0))
+        )
     mean, variance, covariance = _merged(backend, state, spread, share)
     units, typical, is_constant = system.column_units(backend, mean, variance, spec.dtype)
-    own_size = batch.target_size(batch.target_mean)
-    state = _first_head(backend, state, batch, own_size, mean, units, is_constant)
+    state = replace(state, columns=xp.stack([mean, variance, units]), covariance=covariance)
+    size = backend.cast(batch.target_size(batch.target_mean), dtype)
+    state = _first_head(backend, state, batch, size, is_constant)
+    state = _restarted_means(backend, state, batch, size, is_first)
 
-    # The running means start from the first batch.
-    size = backend.select(is_first, backend.cast(own_size, dtype), recent.size)
-    targets = xp.stack([backend.cast(batch.target_mean, dtype), 0 * state.targets[1, :]])
-    targets = backend.select(is_first, targets, state.targets)
-    logs, curvature, V, lag = [last.stale, last.own], None, None, 0 * a
-    if with_batch_head or not isinstance(settings.loss, str):
-        V = system.about_mean(backend, state.weight, state.bias, mean, spec.intercept)
+    recent, curvature, lag = Recent.of(state), None, last.lag
     if settings.is_squared:
-        latest = xp.stack([recent.loss, last.own_loss]) / backend.add_scaled(
-            tiny + 0 * size, 0.5, size
-        )
-        latest = xp.log(backend.clip(latest, low=1e-16, high=1.0))
-        pace = backend.clip(
-            xp.reciprocal(backend.clip(recent.age, low=1.0)),
-            low=_REVIEW_SHARE,
-        )
-        logs = backend.lerp(
-            xp.stack(logs), latest, pace * backend.cast(~is_first & (recent.freaks == 0), dtype)
-        )
-        errors = xp.exp(logs)
-        noise = xp.minimum(errors[0], errors[1])
-        if with_batch_head:
-            lag = backend.clip(1 - _NOISE_MARGIN * errors[1] / errors[0], low=0.0)
-            a = xp.maximum(a, lag) if state.is_solved else a
+        noise = backend.clip((2 * recent.loss + tiny) / (recent.size + tiny), high=1.0)
     else:
-        guess = xp.full_like(a, 1 / spec.outputs)
-        if V is not None:
-            typed = [backend.cast(x, batch.target_mean.dtype) for x in (mean, V)]
-            guess = backend.cast(batch.about(typed[0], False).slopes_at(typed[1]).curvature, dtype)
-        noise = curvature = backend.clip(
-            backend.select(is_first, guess, recent.curvature), low=tiny
-        )
-
+        noise = curvature = backend.clip(recent.curvature, low=tiny)
+    if with_batch_head:
+        lag = batch_head.lag(backend, last)
+        noise = noise * (1 - lag)
+        a = xp.maximum(a, lag) if state.is_solved else a
     ridge, damping = _strengths(backend, settings, per_row, a, noise)
     reach = units if settings.memory is None else xp.maximum(units, spread.variance)
     least = system.least_diagonal(backend, spec, dtype) * (
         reach if curvature is None else curvature * reach
     )
     columns = [
-        xp.reciprocal(d * units),
+        xp.reciprocal(spec.width * units),
         *_penalty(backend, settings, units, ridge, damping, a, least),
     ]
-    own = [
-        xp.full_like(a, limits(backend, dtype).largest ** 0.25),
+    batch_ridge, outlook = (
         last.batch_ridge,
-        last.parameters,
-        0 * a,
-    ]
+        batch_head.Outlook(last.stale_error, last.own_error, last.accuracy),
+    )
     if with_batch_head:
-        own[1] = batch_head.next_ridge(backend, last.batch_ridge, errors, per_row)
-        columns += _penalty(backend, settings, units, own[1], None, 1.0, least)
-    strengths = xp.stack((columns * 2)[:5], axis=1)
-    strengths = bordered(backend, strengths, 0) if spec.intercept else strengths
-    checked = spec if settings.fixes_diagonal else None
+        batch_ridge = batch_head.next_ridge(backend, last, per_row)
+        columns += _penalty(backend, settings, units, batch_ridge, None, 1.0, least)
+    strengths = xp.stack((columns + columns[1:])[:5], axis=1)
+    state = replace(
+        state, strengths=bordered(backend, strengths, 0) if spec.intercept else strengths
+    )
     if with_batch_head:
-        trial = batch_head.try_out(
-            backend, batch.about(mean, True), V, strengths[:, 3:], batch.concentration, checked
+        pace = counts * backend.clip(backend.cast(last.own_error == 0, dtype), low=_REVIEW_SHARE)
+        outlook = batch_head.try_out(backend, spec, state, batch, effect, pace, is_at_rest)
+        # Constant features would get no weight from it, and so no gradient.
+        outlook = outlook._replace(
+            accuracy=backend.unless_true(~is_constant, outlook.accuracy, 0.0)
         )
-        accuracy = batch_head.accuracy(
-            backend, state, trial.parameters * effect, errors[1], is_at_rest
-        )
-        own[0] = xp.minimum(own[0], trial.loss)
-        own[2:] = trial.parameters, backend.unless_true(~is_constant, accuracy, 0.0)
+    else:  # the strengths for it are not renewed
+        lag, outlook = 0 * lag, outlook._replace(accuracy=0 * lag)
 
-    reliable: Array = True
     if state.is_solved:
         working = (
             system.with_level(backend, covariance, xp.ones_like(a))
             if spec.intercept
             else covariance
         )
+        reliable = rows > 0
     else:
-        scaled = covariance if curvature is None else curvature * covariance
-        diagonal, level = strengths[:d, 2:3], None
-        if state.is_sketched:  # each column's unit stands for the directions that the sketch misses
-            diagonal = backend.add_scaled(
-                diagonal, 1.0 if curvature is None else curvature, units[:, None]
-            )
-        if spec.intercept:
-            pull = damping if settings.prox is None else settings.prox
-            level = xp.ones_like(a) if curvature is None else curvature + a * pull
-        working, reliable = system.inverse_of(backend, scaled, diagonal, level, checked)
-    gauge = backend.cast(size > 0, dtype) / (size + tiny)
-    target_share = backend.clip(xp.reciprocal(recent.age + 2), low=RUNNING_SHARE)
-    ridge = ridge * typical if settings.ridge is None else xp.full_like(a, settings.ridge)
+        pull = a * (damping if settings.prox is None else settings.prox)
+        working, reliable = _inverse(backend, spec, state, curvature, pull)
     span = xp.reciprocal(a)
     tuning = Tuning(
-        rows,
-        (span - 1) * rows,
-        span,
-        ridge,
-        noise,
-        gauge,
-        target_share,
-        logs[0],
-        logs[1],
-        lag,
-        *own,
+        rows=rows,
+        past_rows=(span - 1) * rows,
+        span=span,
+        ridge=ridge * typical if settings.ridge is None else xp.full_like(a, settings.ridge),
+        noise=noise,
+        target_gauge=backend.unless_true(recent.size > 0, xp.reciprocal(recent.size), 0.0),
+        target_share=backend.clip(xp.reciprocal(recent.age + 2), low=_LEAST_TARGET_SHARE),
+        leeway=(_FREAK * _FREAK_ROWS) * effect,
+        lag=lag,
+        batch_ridge=batch_ridge,
+        **outlook._asdict(),
     )
-    state = replace(
-        state,
-        targets=targets,
-        recent=xp.stack(recent._replace(size=size, curvature=noise)),
-        columns=xp.stack([mean, variance, units]),
-        covariance=covariance,
-        working=working,
-        strengths=strengths,
-        tuning=xp.stack(tuning),
-    )
-    return state, reliable
+    return replace(state, working=working, tuning=xp.stack([*tuning])), reliable

@@ -54,17 +54,18 @@ class Recent(NamedTuple):
 
     age: Array  # how many batches the head counts for
     freaks: Array  # how many have come in a row
-    loss: Array  # of the stored head on the last batch
-    size: Array  # a running mean of the targets' variance,
-    wander: Array  # of that times the design effect,
-    curvature: Array  # and of the loss's curvature
+    # Running means.
+    loss: Array  # of the stored head on fresh batches
+    size: Array  # the targets' variance
+    wander: Array  # that times the design effect
+    curvature: Array  # c
 
     @staticmethod
     def of(state: "HeadState") -> "Recent":
         return Recent(*[state.recent[i] for i in range(len(Recent._fields))])
 
 
-RUNNING = slice(3, None)  # of a packed `Recent`
+RUNNING = slice(2, None)  # of a packed `Recent`
 
 
 class Tuning(NamedTuple):
@@ -77,13 +78,13 @@ class Tuning(NamedTuple):
     noise: Array  # ν for the squared loss, and otherwise c
     target_gauge: Array  # turns the targets' mean square into a multiple of the usual one
     target_share: Array  # of a batch in the targets' mean
-    stale: Array  # the logarithm of the remembered head's share of unexplained variance,
-    own: Array  # and of the batches' own heads'
+    leeway: Array  # how much larger than usual one row may be, without being a freak
+    # The rest are for the batches' own heads. Errors are shares of the targets' variance.
+    stale_error: Array  # of the stored head, on the batches that reviews have solved
+    own_error: Array  # of those batches' heads, on fresh rows
     lag: Array  # the share of the first that is not noise
-    own_loss: Array  # the rest are of the batches' own heads, as in `batch_head`
     batch_ridge: Array
-    parameters: Array
-    accuracy: Array
+    accuracy: Array  # the gradient is taken at the head of any batch of more than 1/this rows
 
     @staticmethod
     def of(state: "HeadState") -> "Tuning":
@@ -195,7 +196,7 @@ def retuned(backend: Backend, state: HeadState, **changes: Array | float) -> Hea
     xp, packed = backend.xp, {}
     for name, old in (("recent", Recent.of(state)), ("tuning", Tuning.of(state))):
         new = {key: xp.zeros_like(old[0]) + x for key, x in changes.items() if key in old._fields}
-        packed[name] = xp.stack(old._replace(**new)) if new else getattr(state, name)
+        packed[name] = xp.stack([*old._replace(**new)]) if new else getattr(state, name)
     return dataclasses.replace(state, **packed)
 
 

@@ -129,7 +129,7 @@ def learn(
         new, succeeded = review.review(
             backend, plan.spec, state, batch, with_batch_head, plan.timing.is_at_rest
         )
-        return [*arrays_of(new), (new.steps >= 0) if succeeded is True else succeeded]
+        return [*arrays_of(new), succeeded]
 
     if is_due is not False:
         if is_due is None:

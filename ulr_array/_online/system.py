@@ -45,7 +45,9 @@ def column_units(
     xp, rounding = backend.xp, (4 * limits(backend, dtype).eps) ** 2
     variance = backend.clip(backend.add_scaled(variance, -rounding, mean * mean), low=0.0)
     ranked = xp.sort(variance, stable=False)
-    rank = (variance.shape[0] - 1) - xp.count_nonzero(variance, keepdims=True) // 4
+    rank = (variance.shape[0] - 1) - xp.sum(
+        backend.cast(variance > 0, xp.int32), keepdims=True
+    ) // 4
     is_constant = ranked[-1] == 0
     typical = backend.take_rows(ranked, rank)[0] + backend.cast(is_constant, variance.dtype)
     return xp.maximum(variance, typical), typical, is_constant

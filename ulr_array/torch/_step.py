@@ -104,7 +104,8 @@ def training_loss(
 ) -> tuple[Array, Start]:
     """`take_step`'s loss, with its derivatives."""
     if torch.compiler.is_compiling() and (text := recipe.as_text()) and _is_plain(rows):
-        value, grad, *before = _opaque_step(rows.features.detach(), *rows[1:], buffers, text)
+        before = snapshot(buffers)
+        value, grad = _opaque_step(rows.features.detach(), *rows[1:], buffers, text)
         return WithGradient.apply(value, rows.features, grad), Start(before, Timing())
     validated, result, start = take_step(recipe, buffers, rows, is_due)
     with kept_for_backward():
@@ -136,17 +137,16 @@ def _opaque_step(
     mask: torch.Tensor | None,
     buffers: list[torch.Tensor],
     recipe: str,
-) -> list[torch.Tensor]:
+) -> tuple[torch.Tensor, torch.Tensor]:
     if is_recomputing():
         raise RuntimeError(
             "a compiled ReducedHead cannot be recomputed; call it outside the checkpointed region"
         )
     rows = Rows(features, targets, weights, mask)
-    (backend, spec, _), result, start = take_step(recipe_from(recipe), buffers, rows)
+    (backend, spec, _), result, _ = take_step(recipe_from(recipe), buffers, rows)
     grad = result.grad if backend.workers is None else result.grad * backend.workers.count
     grad = grad[: features.shape[:-1].numel()].reshape(features.shape)  # an empty batch is padded
-    before = [x.clone() if x is y else x for x, y in zip(start.buffers, buffers, strict=True)]
-    return [result.value[0, 0].to(spec.dtype, copy=True), _aligned(grad), *before]
+    return result.value[0, 0].to(spec.dtype, copy=True), _aligned(grad)
 
 
 def _aligned(x: Array) -> Array:
@@ -155,7 +155,6 @@ def _aligned(x: Array) -> Array:
 
 
 @_opaque_step.register_fake  # type: ignore[untyped-decorator]
-def _(features: Array, *others: Any) -> list[Array]:
+def _(features: Array, *others: Any) -> tuple[Array, Array]:
     dtype = float_dtype(backend_of({"features": features}), "features", features)
-    results = [features.new_empty(shape, dtype=dtype) for shape in ((), features.shape)]
-    return [*results, *map(torch.empty_like, others[-2])]
+    return features.new_empty((), dtype=dtype), features.new_empty(features.shape, dtype=dtype)
