@@ -39,11 +39,10 @@ _HISTORY, _ROWS_PER_FEATURE, _LONGEST = 4.0, 120.0, 300.0
 _CHANCE = 8.0  # what the estimate of the design effect may add by chance
 _REVIEW_SHARE = 0.3  # of the latest in what is averaged over reviews
 _MOMENTS_PACE = 3.0  # they see one batch in several, and must not fall behind the head
-_RIDGE_CEILING, _RIDGE_PER_CURVATURE = 2e-3, 0.15
-_DAMPING, _LOGISTIC_DAMPING, _LEAST_FEATURES_PER_ROW = 4.0, 0.3, 0.5
-_NOISE_POWER = 1.0
-_FAINT = 1e-4
+_RIDGE_CEILING, _DAMPING, _LEAST_FEATURES_PER_ROW = 2e-3, 4.0, 0.5
+_RIDGE_PER_CURVATURE, _LOGISTIC_RIDGE_CEILING, _DAMPING_PER_CURVATURE = 0.5, 4e-3, 20.0
 _LEAST_TARGET_SHARE = 0.04
+_FAINT = 1e-4  # the share of the targets' variance that a new head's predictions have
 # A batch is a freak at this many times the usual mean square, and more if it has few rows.
 _FREAK, _FREAK_ROWS, _PATIENCE = 10.0, 30.0, 8.0
 
@@ -140,16 +139,17 @@ def _first_head(
 
 
 def _strengths(
-    backend: Backend, settings: Settings, per_row: Array, a: Array, noise: Array
+    backend: Backend, state: HeadState, per_row: Array, a: Array, noise: Array
 ) -> tuple[Array, Array]:
     """The ridge, and the damping against one batch, in the columns' units."""
-    crowding = backend.clip(per_row, low=_LEAST_FEATURES_PER_ROW)
-    if settings.is_squared:
-        ridge = backend.clip(noise * per_row * a, high=_RIDGE_CEILING)
-        return ridge, _DAMPING * noise**_NOISE_POWER * crowding
-    if isinstance(settings.loss, str):
-        return _RIDGE_PER_CURVATURE * noise, _LOGISTIC_DAMPING * crowding
-    return _RIDGE_CEILING * noise, noise * crowding  # a user's loss has units of its own
+    loss, crowding = state.settings.loss, backend.clip(per_row, low=_LEAST_FEATURES_PER_ROW)
+    if state.settings.is_squared:
+        return backend.clip(noise * per_row * a, high=_RIDGE_CEILING), _DAMPING * noise * crowding
+    if not isinstance(loss, str):  # a user's loss has units of its own
+        return _RIDGE_CEILING * noise, noise * crowding
+    ridge = backend.clip(_RIDGE_PER_CURVATURE * noise, high=_LOGISTIC_RIDGE_CEILING)
+    # With the least damping, one confidently wrong row moves its own logits by about 3.
+    return ridge, backend.clip(_DAMPING_PER_CURVATURE * noise, 0.3, 2.0) * crowding
 
 
 def _penalty(
@@ -263,7 +263,7 @@ def review(
         lag = batch_head.lag(backend, last)
         noise = noise * (1 - lag)
         a = xp.maximum(a, lag) if state.is_solved else a
-    ridge, damping = _strengths(backend, settings, per_row, a, noise)
+    ridge, damping = _strengths(backend, state, per_row, a, noise)
     reach = units if settings.memory is None else xp.maximum(units, spread.variance)
     least = system.least_diagonal(backend, spec, dtype) * (
         reach if curvature is None else curvature * reach
