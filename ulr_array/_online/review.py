@@ -20,7 +20,8 @@ damping, a pull toward the last head that grows with d/m, steadies the same dire
 nothing. Other losses have no ν, and their ridge follows their mean curvature.
 
 Starting again.  A freak batch teaches the head nothing. But if freaks go on coming, it is the
-memory that is wrong, and the head starts again from the latest.
+memory that is wrong, and the head starts again from the latest. Moments that dwarf a review's batch
+would hold the head still for long, so they lose most of their weight.
 """
 
 from dataclasses import replace
@@ -38,13 +39,13 @@ EVERY = 12
 _HISTORY, _ROWS_PER_FEATURE, _LONGEST = 4.0, 120.0, 300.0
 _CHANCE = 8.0  # what the estimate of the design effect may add by chance
 _REVIEW_SHARE = 0.3  # of the latest in what is averaged over reviews
-_MOMENTS_PACE = 3.0  # they see one batch in several, and must not fall behind the head
 _RIDGE_CEILING, _DAMPING, _LEAST_FEATURES_PER_ROW = 2e-3, 4.0, 0.5
 _RIDGE_PER_CURVATURE, _LOGISTIC_RIDGE_CEILING, _DAMPING_PER_CURVATURE = 0.5, 4e-3, 20.0
 _LEAST_TARGET_SHARE = 0.04
 _FAINT = 1e-4  # the share of the targets' variance that a new head's predictions have
 # A batch is a freak at this many times the usual mean square, and more if it has few rows.
 _FREAK, _FREAK_ROWS, _PATIENCE = 10.0, 30.0, 8.0
+_DWARFED, _DWARFED_SHARE = 1e-2, 0.75
 
 
 def is_due(calls: Array) -> Array:
@@ -85,6 +86,21 @@ def _start(backend: Backend, state: HeadState, batch: Summary, spread: Spread) -
         kept, names = backend.cast(stays, dtype), ("weight", "bias", "recent", "tuning")
         state = replace(state, **{name: kept * getattr(state, name) for name in names})
     return _Start(state, is_blank | ~stays, backend.cast(is_freak != stays, dtype))
+
+
+def _share_of_moments(
+    backend: Backend, state: HeadState, spread: Spread, is_blank: Array, a: Array
+) -> Array:
+    xp, share = backend.xp, backend.cast(is_blank, a.dtype)
+    if not state.is_solved:  # the batch stands for all those since the last review
+        share = xp.maximum(
+            share, a if state.settings.is_exact else backend.clip(EVERY * a, high=1.0)
+        )
+    if state.settings.is_exact:
+        return share
+    own = backend.add_scaled(spread.variance, spread.mean, spread.mean)
+    is_dwarfed = xp.max(own / backend.add_scaled(state.units, state.mean, state.mean)) < _DWARFED
+    return xp.maximum(share, _DWARFED_SHARE * backend.cast(is_dwarfed, a.dtype))
 
 
 def _merged(backend: Backend, state: HeadState, spread: Spread, a: Array) -> tuple[Array, ...]:
@@ -242,11 +258,7 @@ def review(
     past, effect = _memory(backend, state, rows, tiny)
     per_row, a = effect * spec.width / rows, xp.reciprocal(1 + past)
 
-    share = backend.cast(is_blank, dtype)
-    if not state.is_solved:
-        share = xp.maximum(
-            share, counts * (a if settings.is_exact else backend.clip(_MOMENTS_PACE * a, high=1.0))
-        )
+    share = _share_of_moments(backend, state, spread, is_blank, counts * a)
     mean, variance, covariance = _merged(backend, state, spread, share)
     units, typical, is_constant = system.column_units(backend, mean, variance, spec.dtype)
     state = replace(state, columns=xp.stack([mean, variance, units]), covariance=covariance)
