@@ -239,7 +239,8 @@ def main() -> None:
     parser.add_argument("first_seed", type=int)
     parser.add_argument("count", type=int, help="of streams on which nn.Linear trains")
     arguments = parser.parse_args()
-    found, seed = {}, arguments.first_seed
+    found: dict[int, float] = {}
+    seed = arguments.first_seed
     with threads(1), tqdm(total=arguments.count, disable=None) as bar:
         while len(found) < arguments.count:
             if (each := ratio(seed)) is not None:

@@ -178,6 +178,17 @@ class TorchBackend(Backend):
     def take_rows(self, x: Array, indices: Array) -> Array:
         return x[indices]
 
+    def when(
+        self, condition: Array, compute: Callable[[], list[Array]], otherwise: list[Array]
+    ) -> list[Array]:
+        if (
+            self.is_readable(condition)
+            and _CPU.device == self.device
+            and _CPU.numpy_delegate(0, condition)
+        ):
+            return compute() if condition else otherwise
+        return super().when(condition, compute, otherwise)
+
     def lerp(self, x: Array, y: Array, share: Array | float) -> Array:
         return x.lerp(y, share)
 

@@ -16,12 +16,14 @@ from ulr_array._core.head import Head
 from ulr_array._core.losses import Loss
 from ulr_array._core.moments import Moments
 from ulr_array._io.archive import read_archive, write_archive
-from ulr_array._online.state import HeadState, init_head
+from ulr_array._online.state import HeadState, init_head, upgraded
+from ulr_array._online.system import RANK
 from ulr_array._training.feature_maps import MLP, FeatureMap, LinearMap
 from ulr_array._training.model import Model
 from ulr_array._training.random_features import RandomFeatures
 
-FORMAT, VERSION = "ulr-array", 1
+FORMAT = "ulr-array"
+_VERSIONS = {"head": 1, "model": 1, "moments": 1, "state": 2}
 _KINDS = {"head": Head, "model": Model, "moments": Moments, "state": HeadState}
 _MAPS: dict[str, Any] = {"MLP": MLP, "LinearMap": LinearMap, "RandomFeatures": RandomFeatures}
 _SCALING = ("input_shift", "input_scale")
@@ -46,7 +48,7 @@ def save(path: str | os.PathLike[str], thing: Model | Head | Moments | HeadState
         details["settings"] = vars(thing.settings) | {
             "loss": loss if isinstance(loss, str) else None
         }
-    manifest = {"format": FORMAT, "version": VERSION, "kind": kind, **details}
+    manifest = {"format": FORMAT, "version": _VERSIONS[kind], "kind": kind, **details}
     stored = {name: backend_of({name: x}).to_numpy(x) for name, x in arrays.items()}
     write_archive(Path(path), {"manifest": np.array(json.dumps(manifest)), **stored})
 
@@ -102,12 +104,13 @@ def load(
         ours = False
     if not ours:
         raise ValueError(f"{path} was not written by ulr_array.save: it has no manifest")
-    if manifest.get("version") != VERSION:
+    kind, version = manifest.get("kind"), manifest.get("version")
+    if version not in range(1, (newest := _VERSIONS.get(str(kind), 1)) + 1):
         raise ValueError(
-            f"{path} has format version {manifest.get('version')}, and this release reads "
-            f"version {VERSION}; upgrade ulr-array"
+            f"{path} has format version {version!r}, and this release reads up to version "
+            f"{newest}; upgrade ulr-array"
         )
-    if (kind := manifest.get("kind")) not in tuple(_KINDS):
+    if kind not in tuple(_KINDS):
         raise ValueError(f"{path} holds a {kind!r}, which this release lacks; upgrade ulr-array")
     if not target.has_float64 and any(x.dtype == np.float64 for x in arrays.values()):
         raise ValueError(f"{path} holds float64, which would be rounded: {target.float64_remedy}")
@@ -142,13 +145,11 @@ def _has_output_axis(manifest: Any) -> bool:
     return flag
 
 
-def _sizes(arrays: Entries, name: str) -> tuple[int, int]:
-    """d and k, once the file is seen to hold the d × d and d × k numbers that they imply."""
-    shape = tuple(arrays[name].shape)
-    if len(shape) != 2 or 0 in shape or arrays["covariance"].shape != (shape[0], shape[0]):
-        raise TypeError(
-            f"{name} or covariance: shapes {shape}, {tuple(arrays['covariance'].shape)}"
-        )
+def _sizes(arrays: Entries, name: str, rank: int | None = None) -> tuple[int, int]:
+    """d and k, once the file is seen to hold as many numbers as they imply."""
+    shape, found = tuple(arrays[name].shape), tuple(arrays["covariance"].shape)
+    if len(shape) != 2 or 0 in shape or found not in [(shape[0], n) for n in (shape[0], rank)]:
+        raise TypeError(f"{name} or covariance: shapes {shape}, {found}")
     return shape[0], shape[1]
 
 
@@ -183,7 +184,17 @@ def _rebuild_state(manifest: Any, arrays: Entries, backend: Backend, loss: Loss 
             "this head has your own loss, whose code is not stored; pass it as loss="
         )
     like = backend.xp.zeros((), dtype=_feature_dtype(manifest, backend), device=backend.device)
-    return _filled(init_head(*_sizes(arrays, "weight"), like=like, **settings), arrays, backend)
+    is_exact = settings["memory"] is not None or settings["prox"] is not None
+    is_first = manifest["version"] == 1
+    d, k = _sizes(arrays, "weight", None if is_exact or is_first else RANK)
+    blank = init_head(d, k, like=like, **settings)
+    if is_first:
+        for name, shape in {"mean": (d,), "bias": (k,), "mass": (), "span": ()}.items():
+            if tuple(arrays[name].shape) != shape:
+                raise TypeError(f"{name}, of shape {tuple(arrays[name].shape)}")
+        with backend.full_precision():
+            arrays = upgraded(arrays, blank.settings)
+    return _filled(blank, arrays, backend)
 
 
 def _rebuild_model(manifest: Any, arrays: Entries, head: Head, feature_map: Any) -> Model:

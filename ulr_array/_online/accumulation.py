@@ -72,8 +72,8 @@ class Accumulation:
             own = xp.sum(backend.cast(weights, plan.dtype))
             fixed = batch.map(backend.detach)
             rows = Rows(backend, step.design_of(backend, plan, fixed)[0], plan.loss, spec.intercept)
-            U = rows.inputs_about(self._mean)
-            result = step.score_rows(backend, spec, rows, U, self._mean, self._proposal)
+            proposal = self._proposal._replace(inputs=rows.inputs_about(self._mean))
+            result = step.score_rows(backend, spec, rows, self._mean, proposal)
             result = result._replace(reliable=result.reliable & (own > 0))
             result = step.void_unless_reliable(backend, result)
         if batch.weights is not None and backend.is_tracked(batch.weights):

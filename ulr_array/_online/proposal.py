@@ -1,8 +1,7 @@
 """From a batch to the head at which its gradient is taken, and the next head to predict with.
 
-A freak is a batch whose features or targets are far larger than the remembered ones. It would swamp
-them, so it teaches the head nothing. It is scored by the head turned down in proportion, which
-keeps its gradient an ordinary one.
+A freak, as in `memory`, teaches the head nothing. It is scored by the head turned down in
+proportion, which keeps its gradient an ordinary one.
 """
 
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 from ulr_array._backends import Array, Backend
 from ulr_array._core.batch import BatchSpec
-from ulr_array._online import review, system
+from ulr_array._online import memory, system
 from ulr_array._online.exact_step import Solved, exact_step
 from ulr_array._online.preconditioned_step import preconditioned_step
 from ulr_array._online.state import RUNNING, HeadState, Recent, Tuning
@@ -26,7 +25,8 @@ class Proposal(NamedTuple):
     head: Array  # V
     value: Array
     reliable: Array | bool
-    slopes: Slopes | None  # the batch's at that head, if they are known already
+    slopes: Slopes | None = None  # the batch's at that head, if they are known already
+    inputs: Array | None = None  # U, if the rows are at hand
 
 
 class _Verdict(NamedTuple):
@@ -43,11 +43,32 @@ def _judge(
     """None if it is known to be no freak."""
     if state.settings.memory is not None:
         return None
-    excess = review.excess(backend, state, batch, backend.cast(rows.mean_squares, size.dtype), size)
+    excess = memory.excess(backend, state, batch, backend.cast(rows.mean_squares, size.dtype), size)
     if backend.is_known_true(is_ordinary := excess < 1):
         return None
     volume = backend.clip(excess, low=1.0) ** -0.5
     return _Verdict(is_ordinary, backend.cast(is_ordinary, size.dtype), volume)
+
+
+def _solved_step(
+    backend: Backend,
+    state: HeadState,
+    M: Array,
+    own_M: Array | None,
+    V: Array,
+    slopes: Slopes,
+    a: Array,
+    checked: BatchSpec | None,
+) -> tuple[Solved, Solved | None]:
+    """The remembered head's step, and with `own_M` that of the batch alone."""
+    xp, strengths = backend.xp, state.strengths
+    if own_M is None:
+        return exact_step(backend, V, slopes, M + 0, strengths[:, 1:3], a, checked), None
+    # Both at once, which halves an accelerator's launches.
+    shares = xp.stack([a, xp.ones_like(a)])[:, None, None]
+    pair = xp.permute_dims(xp.reshape(strengths[:, 1:], (-1, 2, 2)), (1, 0, 2))
+    both = exact_step(backend, V, slopes, xp.stack([M, own_M]), pair, shares, checked)
+    return Solved(*[x[0, ...] for x in both]), Solved(*[x[1, ...] for x in both])
 
 
 def propose(
@@ -61,51 +82,39 @@ def propose(
     """If the features are `at_rest`, the head that they were trained for is the one to keep."""
     xp, settings, d = backend.xp, state.settings, spec.width
     tuning, dtype, stored = Tuning.of(state), batch.target_mean.dtype, state.bias.dtype
-    mean, strengths = backend.cast(state.mean, dtype), backend.cast(state.strengths, dtype)
+    mean = backend.cast(state.mean, dtype)
     rows = batch.about(mean, with_batch_head or state.is_solved)
     size = backend.cast(batch.target_size(backend.cast(state.targets[0, :], dtype)), stored)
     verdict = _judge(backend, state, batch, rows, size)
     origin, volume = backend.cast(mean, stored), None if verdict is None else verdict.volume
     V = system.about_mean(backend, state.weight, state.bias, origin, spec.intercept, volume, dtype)
     slopes, checked = rows.slopes_at(V), spec if settings.fixes_diagonal else None
-    if settings.memory is None:
-        a = xp.reciprocal(1 + tuning.past_rows * batch.concentration)
-    else:
-        a = 1 / tuning.span
-    a = a if verdict is None else a * verdict.weight
-    chosen = None
+
+    span = 1 + tuning.past_rows * batch.concentration if settings.memory is None else tuning.span
+    a = xp.reciprocal(span) if verdict is None else verdict.weight / span
+    chosen = None  # whether the gradient is taken at the batch's own head, unless surely not
     if with_batch_head:
         chosen = tuning.accuracy > batch.concentration
         chosen = chosen if verdict is None else chosen & verdict.is_ordinary
         chosen = None if backend.is_known_true(~chosen) else chosen
 
-    working, own = state.working, None
+    working, own, own_M = state.working, None, None if chosen is None else rows.gram
     if state.is_solved:
         working = backend.lerp(working, rows.gram, a)
-        if chosen is None:
-            solved = exact_step(backend, V, slopes, working + 0, strengths[:, 1:3], a, checked)
-        else:  # both heads at once, which halves an accelerator's launches
-            M, shares = (
-                xp.stack([working, rows.gram]),
-                xp.stack([a, xp.ones_like(a)])[:, None, None],
-            )
-            pair = xp.permute_dims(xp.reshape(strengths[:, 1:], (-1, 2, 2)), (1, 0, 2))
-            both = exact_step(backend, V, slopes, M, pair, shares, checked)
-            solved, own = (Solved(*[x[i, ...] for x in both]) for i in (0, 1))
-        step, proposal = solved.step, Proposal(solved.head, solved.value, solved.reliable, None)
+        solved, own = _solved_step(backend, state, working, own_M, V, slopes, a, checked)
+        step, proposal = solved.step, Proposal(solved.head, solved.value, solved.reliable)
     else:
-        step = preconditioned_step(
-            backend, V, slopes, backend.cast(working, dtype), strengths[:, 1:2], a
-        )
+        inverse, ridge = (backend.cast(x, dtype) for x in (working, state.strengths[:, 1:2]))
+        step = preconditioned_step(backend, V, slopes, inverse, ridge, a)
         proposal = Proposal(V, slopes.loss, True, slopes)
-        if chosen is not None:
-            own = exact_step(backend, V, slopes, rows.gram, strengths[:, 3:], None, checked)
+        if own_M is not None:
+            own = exact_step(backend, V, slopes, own_M, state.strengths[:, 3:], None, checked)
     if own is not None:
         chosen = chosen & own.reliable
-        head, value = (
-            backend.select(chosen, x, y) for x, y in zip(own[1:3], proposal, strict=False)
+        head = backend.select(chosen, own.head, proposal.head)
+        proposal = Proposal(
+            head, backend.select(chosen, own.value, proposal.value), proposal.reliable
         )
-        proposal = Proposal(head, value, proposal.reliable, None)
         if is_at_rest:
             step = backend.select(chosen, own.step, step)
         elif state.is_sketched:  # whose own steps are too short to keep up
@@ -116,13 +125,20 @@ def propose(
         # Predictions come after the optimiser's next step, which is much like its last.
         velocity = (_MOMENTUM * tuning.lag) * (velocity + step)
         step = step + velocity
-    weight, bias = state.weight - backend.cast(step[:d, :], stored), state.bias
+    weight, bias = state.weight - step[:d, :], state.bias
     if spec.intercept:
-        fall = backend.gemm(mean[None, :], step[:d, :], -1.0, step[d:, :])
-        bias = bias - backend.cast(fall[0, :], stored)
+        bias = bias - backend.gemm(mean[None, :], step[:d, :], -1.0, step[d:, :])[0, :]
     targets, recent = _note(backend, state, batch, slopes, size, verdict)
-    new = replace(state, weight=weight, bias=bias, velocity=velocity, working=working)
-    return proposal, replace(new, targets=targets, recent=recent)
+    new = replace(
+        state,
+        weight=weight,
+        bias=bias,
+        velocity=velocity,
+        working=working,
+        targets=targets,
+        recent=recent,
+    )
+    return proposal._replace(inputs=rows.inputs), new
 
 
 def _note(

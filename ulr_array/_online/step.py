@@ -1,6 +1,7 @@
 """One batch, from rows to the next state, on detached arrays and by a method fixed beforehand."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from ulr_array._accuracy.fallback import SolveResult, arithmetic_dtypes
@@ -11,7 +12,7 @@ from ulr_array._core.newton.design import Design, prepare_design
 from ulr_array._core.newton.step import expansion_point
 from ulr_array._online import batch_head, review
 from ulr_array._online.proposal import Proposal, propose
-from ulr_array._online.state import COUNTS, HeadState, Tuning, arrays_of, mapped
+from ulr_array._online.state import ARRAYS, COUNTS, HeadState, Tuning, arrays_of, mapped
 from ulr_array._online.summary import Rows, Summary
 
 
@@ -49,12 +50,12 @@ def design_of(backend: Backend, plan: Plan, batch: Batch) -> tuple[Design, Array
 
 
 def score_rows(
-    backend: Backend, spec: BatchSpec, rows: Rows, U: Array, mean: Array, proposal: Proposal
+    backend: Backend, spec: BatchSpec, rows: Rows, mean: Array, proposal: Proposal
 ) -> SolveResult:
-    """The value and its gradient on these rows, which U holds about `mean`."""
+    """The value and its gradient on these rows, which the proposal holds about `mean`."""
     V, d = proposal.head, spec.width
     if proposal.slopes is None:
-        loss, slopes = rows.squared_error(U, V)
+        loss, slopes = rows.squared_error(proposal.inputs, V)
     else:
         loss, slopes = proposal.slopes.loss, proposal.slopes.rows
     weight, narrowed = V[:d, :], backend.cast(V[:d, :], spec.dtype)
@@ -137,7 +138,7 @@ def learn(
             *arrays, reliable = backend.when(is_due, reviewed, [*arrays_of(state), ~is_due])
         else:
             *arrays, reliable = reviewed()
-        state = HeadState(*[*arrays, state.settings, state.feature_dtype])
+        state = replace(state, **dict(zip(ARRAYS, arrays, strict=True)))
     proposal, new = propose(
         backend, plan.spec, state, batch, with_batch_head, plan.timing.is_at_rest
     )
@@ -163,6 +164,6 @@ def tuned_step(
         around = expansion_point(backend, design, batch, backend.xp.zeros_like(design.targets))
     rows = Rows(backend, design, plan.loss, spec.intercept)
     proposal, new = learn(backend, plan, state, rows.summary(around, plan.dtype), with_batch_head)
-    result = score_rows(backend, spec, rows, rows.inputs, new.mean, proposal)
+    result = score_rows(backend, spec, rows, new.mean, proposal)
     result = result if valid is True else result._replace(reliable=result.reliable & valid)
     return conclude(backend, None, result, state, new)

@@ -7,7 +7,7 @@ the prediction at μ. With no intercept μ is zero and there is no last entry.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ulr_array._backends import Array, Backend
+from ulr_array._backends import Array, Backend, DType
 from ulr_array._core.losses import Custom, RowLoss
 from ulr_array._core.moments import Moments, about_origin
 from ulr_array._core.newton.design import Design
@@ -39,8 +39,9 @@ class Centred(NamedTuple):
     """The batch about μ."""
 
     mean_squares: Array  # of each entry of u
-    gram: Array | None  # the mean of uuᵀ, if it was asked for
+    gram: Array | None  # the mean of uuᵀ, if it was asked for. Only its lower triangle is promised
     slopes_at: Callable[[Array], Slopes]
+    inputs: Array | None = None  # U, if the rows are at hand
 
 
 class Summary(NamedTuple):
@@ -61,8 +62,8 @@ def of_moments(backend: Backend, stats: Moments, intercept: bool) -> Summary:
     def spread() -> Spread:
         own = stats if intercept else about_origin(stats)
         Sigma = own.covariance
-        times = lambda x: Sigma if x is None else Sigma @ x  # noqa: E731
-        return Spread(own.feature_mean, xp.linalg.diagonal(Sigma), times)
+        variance = xp.linalg.diagonal(Sigma)
+        return Spread(own.feature_mean, variance, lambda x: Sigma if x is None else Sigma @ x)
 
     def about(origin: Array, _: bool) -> Centred:
         u, Sigma, C = stats.feature_mean - origin, stats.covariance, stats.cross_covariance
@@ -121,7 +122,7 @@ class Rows:
         weighted = self._weighted(R)
         return self._mean(weighted, R, 0.5), weighted
 
-    def summary(self, around: Array | None, dtype: object) -> Summary:
+    def summary(self, around: Array | None, dtype: DType) -> Summary:
         """The loss is expanded `around` these predictions, if any. A spread has this dtype."""
         backend, (z, y, w, m) = self.backend, self.design
 
@@ -143,14 +144,16 @@ class Rows:
             return Spread(mean[0, :], variance[0, :], times)
 
         def about(origin: Array, with_gram: bool) -> Centred:
-            U = self.inputs = self.inputs_about(origin)
+            U = self.inputs_about(origin)
             gram, weighted = None, U if w is None else U * w
             if with_gram:
-                gram = backend.all_reduce_sum(backend.gemm(weighted.mT, U, 1 / m))
+                is_plain = w is None and not backend.on_accelerator  # where half the products pay
+                gram = backend.gram(U) / m if is_plain else backend.gemm(weighted.mT, U, 1 / m)
+                gram = backend.all_reduce_sum(gram)
                 squares = backend.xp.linalg.diagonal(gram)
             else:
                 squares = backend.all_reduce_sum(backend.column_dots(weighted, U))[0, :] / m
-            return Centred(squares, gram, lambda V: self._slopes(U, V, around))
+            return Centred(squares, gram, lambda V: self._slopes(U, V, around), U)
 
         concentration = 1 / m if w is None else self._mean(w, w, 1 / m)
         mean = Sample(backend, m, z.dtype, True, w, None).mean(y)[0, :]
@@ -159,6 +162,7 @@ class Rows:
     def _slopes(self, U: Array, V: Array, around: Array | None) -> Slopes:
         backend, loss, (_, y, _, m) = self.backend, self.loss, self.design
         predict, curvature, loss_along = self.design._replace(inputs=U).predict, None, None
+        product: Callable[[Array], Array]
         if type(loss) is RowLoss:
             value, rows = self.squared_error(U, V)
             slopes, product = rows, lambda x: x

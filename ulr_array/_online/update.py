@@ -135,8 +135,9 @@ def require_shapes(state: HeadState, spec: BatchSpec) -> None:
 
 
 def _elementwise_work(state: HeadState, m: int) -> float:
+    """Of a step, in multiplications of a large product that take as long."""
     (d, r), k = state.covariance.shape, state.weight.shape[1]
-    return 20.0 * (m * (d + 4 * k) + d * (r + 2 * k))
+    return float(20 * (m * (d + 4 * k) + d * (r + 2 * k)))
 
 
 def advance(

@@ -154,7 +154,8 @@ class Fitting(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                 head = job.solve(job.moments(data))
                 kept["head"] = [head.weight, head.bias]
         self.n_iter_ = fitted["epochs"] + done
-        self._fitted = fitted | _arrays.on_host(kept) | {"epochs": self.n_iter_, "solver": solver}
+        progress = {"epochs": self.n_iter_, "solver": solver, "version": FORMAT_VERSION}
+        self._fitted = fitted | _arrays.on_host(kept) | progress
 
     def _begin(self, backend: Backend, data: Chunk, partial: bool) -> dict[str, Any]:
         xp, source = backend.xp, self.random_state

@@ -1,6 +1,7 @@
 """Keeping a state in buffers that stay at one address, as CUDA graphs need."""
 
 import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,6 @@ from ulr_array._online.step import Timing
 FORMAT_VERSION = 2
 # `weight` and `bias` are left for the module's properties, which are shaped like a Linear's.
 NAMES = ("head_weight", "head_bias", *ARRAYS[2:])
-_FLOATS = slice(-len(COUNTS))
 # Version 1 had these buffers too, and these numbers in its `tuning`.
 FIRST_NAMES = (
     "head_weight",
@@ -89,7 +89,7 @@ def snapshot(buffers: list[Array]) -> list[Array]:
     return [x for part in _by_dtype(buffers) for x in torch._foreach_mul(part, 1)]
 
 
-def _by_dtype(arrays: list[Array]) -> list[list[Array]]:
+def _by_dtype(arrays: Iterable[Array]) -> list[list[Array]]:
     """Runs of one dtype, each of which an accelerator handles in one launch."""
     return [list(run) for _, run in itertools.groupby(arrays, lambda x: x.dtype)]
 
@@ -117,10 +117,15 @@ def moved_only(buffer: Array, change: Any, like: Array) -> Array:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def widen(buffers: list[Array], dtype: Any, settings: Settings) -> None:
-    """In place. A rounded covariance may be indefinite, so the next batch measures it anew."""
-    for buffer in buffers[_FLOATS]:
+def widen(buffers: list[Array], dtype: Any) -> None:
+    """In place."""
+    for buffer in buffers[: -len(COUNTS)]:
         buffer.data = buffer.data.to(dtype)
-    state = as_state(buffers, settings)
-    for stale in (state.columns, state.covariance, state.working, state.strengths, state.tuning):
-        stale.zero_()
+    forget_moments(buffers)
+
+
+def forget_moments(buffers: list[Array]) -> None:
+    """Keep only the head and its age. A covariance that has been rounded may be indefinite."""
+    for name, buffer in zip(NAMES, buffers, strict=True):
+        if name not in ("head_weight", "head_bias", *COUNTS):
+            (buffer[1:] if name == "recent" else buffer).zero_()

@@ -16,6 +16,7 @@ from ulr_array.torch._buffers import (
     FORMAT_VERSION,
     NAMES,
     as_state,
+    forget_moments,
     from_version_1,
     moved_only,
     overwrite,
@@ -27,7 +28,8 @@ from ulr_array.torch._recomputation import Calls
 
 class StateModule(nn.Module):  # type: ignore[misc]
     _last_step: list[Array] | None  # the buffers before it, and its features
-    _count: int | None
+    _like: Array  # empty, with the dtype of `weight`
+    _count: int | None  # of training calls, unless it has to be read again
     _take_part: Callable[[Validated], Array] | None  # stands in for the step, while accumulating
 
     def __init__(self, state: HeadState, like: Array) -> None:
@@ -38,6 +40,7 @@ class StateModule(nn.Module):  # type: ignore[misc]
             self.register_buffer(name, x)
         self.register_buffer("format_version", like.new_full((), FORMAT_VERSION, dtype=torch.int64))
         self.register_buffer("_like", like, persistent=False)
+        self._count = 0
         self._forget_calls()
 
     @property
@@ -59,6 +62,7 @@ class StateModule(nn.Module):  # type: ignore[misc]
         for buffer in self._state_buffers():
             buffer.zero_()
         self.format_version.fill_(FORMAT_VERSION)
+        self._count = 0
         self._forget_calls()
 
     def _state_buffers(self) -> list[Array]:
@@ -71,7 +75,8 @@ class StateModule(nn.Module):  # type: ignore[misc]
         """Undo the cast of a mixed-precision wrapper that went round `Module.to`."""
         dtype = widest(backend_of({"the head": buffers[0]}))
         if buffers[0].dtype != dtype:
-            widen(buffers, dtype, self.settings)
+            widen(buffers, dtype)
+            self._count = 0
 
     def _as_state(self, buffers: list[Array]) -> HeadState:
         return as_state(buffers, self.settings, self._like.dtype)
@@ -87,18 +92,17 @@ class StateModule(nn.Module):  # type: ignore[misc]
     def _count_call(self) -> bool | None:
         """Whether a review is due, by a count on the host, which a graph could not keep."""
         buffer = self._buffers["steps"]
-        if buffer.is_cpu or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not (
+            buffer.is_meta or backend_of({"steps": buffer}).is_readable(buffer)
+        ):
             return None
-        if not buffer.is_meta and not backend_of({"steps": buffer}).is_readable(buffer):
-            return None
-        if self._count is None:  # after a load or a move
+        if self._count is None:  # after a load
             is_new = buffer.is_meta or not self.tuning[0]
             self._count = 0 if is_new else int(self.steps + self.skipped)
         self.__dict__["_count"] += 1
         return bool(review.is_due(self._count - 1))
 
     def _forget_calls(self) -> None:
-        self._count = None
         self._calls = Calls()
         self._last_step = None
         self._take_part = None
@@ -115,6 +119,7 @@ class StateModule(nn.Module):  # type: ignore[misc]
             for name in ("format_version", "_like"):  # in the order of a new head's
                 self._buffers[name] = self._buffers.pop(name)
             self.format_version.fill_(FORMAT_VERSION)
+        self._count = None
         self._forget_calls()
 
     def _apply(self, change: Any, recurse: bool = True) -> Self:
@@ -122,6 +127,9 @@ class StateModule(nn.Module):  # type: ignore[misc]
         like = change(self._like)
         moved = {name: moved_only(x, change, like) for name, x in kept.items()}
         self._buffers.update(moved | {"_like": like})
+        if moved["working"].itemsize > kept["working"].itemsize:
+            forget_moments(self._state_buffers())
+            self._count = 0
         self._forget_calls()
         return self
 
@@ -140,6 +148,10 @@ class StateModule(nn.Module):  # type: ignore[misc]
             state_dict.update({f"{prefix}{name}": x for name, x in new.items()})
         self._state_buffers()  # which widens them, if need be, before they are filled
         super()._load_from_state_dict(state_dict, prefix, *others)
+        stored = state_dict.get(f"{prefix}working")
+        if stored is not None and stored.itemsize < self.working.itemsize:
+            forget_moments(self._state_buffers())
+        self._count = None
         # With `assign=True` the other buffers have been replaced, on any device.
         self._like = torch.empty_like(self._like, device=self.head_weight.device)
         self._forget_calls()

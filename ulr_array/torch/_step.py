@@ -40,7 +40,8 @@ class Recipe(NamedTuple):
         if not isinstance(s.loss, str) or self.process_group is not None:
             return None
         numbers = s.loss, s.ridge, s.prox, s.memory, s.intercept, s.precision
-        return _as_json(*numbers, self.ignore_index, self.sync)
+        text: str = _as_json(*numbers, self.ignore_index, self.sync)
+        return text
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -93,9 +94,10 @@ def take_step(
     validated = validate(recipe, state, rows)
     result, after = advance(validated, state, recipe.check, timing)
     # Most steps leave the largest buffers alone, so only the others are copied.
-    changed = [i for i, x in enumerate(arrays_of(after)) if x is not buffers[i]]
+    values = arrays_of(after)
+    changed = [i for i, x in enumerate(values) if x is not buffers[i]]
     copies = dict(zip(changed, snapshot([buffers[i] for i in changed]), strict=True))
-    overwrite(buffers, arrays_of(after))
+    overwrite(buffers, values)
     return validated, result, Start([copies.get(i, x) for i, x in enumerate(buffers)], timing)
 
 

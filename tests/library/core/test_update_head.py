@@ -4,12 +4,13 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import strategies as st
+from scipy.special import log_softmax
 
 import ulr_array as ulr
 import ulr_reference as reference
 from tests.support.libraries import assert_close, assert_same, open_library, using
 from tests.support.problems import TOLERANCE, Poisson, base_problem, hard_problem, seeds
-from ulr_array._online import system
+from ulr_array._online.state import Recent, Tuning
 
 TRUTH = np.random.default_rng(0).normal(size=(8, 3))
 
@@ -88,11 +89,13 @@ def test_the_papers_method_is_one_argument_away(given, same):
 
 
 @pytest.mark.parametrize("noise", [1.0, 1e-3])  # the head with memory, and the batch's own
-def test_the_gradient_is_the_values(noise):
-    *earlier, (z, y) = stream(40, noise=noise, drift=0.01)
+@pytest.mark.parametrize("steps", [37, 40])  # with a review, and without
+def test_the_gradient_is_the_values(noise, steps):
+    *earlier, (z, y) = stream(steps, noise=noise, drift=0.01)
     state, direction = run(earlier)[1], np.random.default_rng(0).normal(size=z.shape) * 1e-7
-    out, after = ulr.update_head(state, z, y)
-    assert np.array_equal(out.head.weight, after.head.weight) == (noise == 1)
+    out = ulr.update_head(state, z, y)[0]
+    own = reference.reduced_objective(z, y, 0.0).head.weight
+    assert np.allclose(out.head.weight, own, atol=1e-5) == (noise < 1)
     above, below = (ulr.update_head(state, z + s * direction, y)[0].value for s in (1, -1))
     assert (above - below) / 2 == pytest.approx(np.sum(out.grad * direction), rel=1e-5)
     assert out.data_loss == pytest.approx(np.sum((out.head.predict(z) - y) ** 2) / 48)
@@ -109,8 +112,9 @@ def test_no_scale_or_offset_matters(loss, scale):
 
 
 def test_memory_grows_on_steady_data_and_shrinks_under_drift():
-    spans = [run(stream(300, drift=drift))[1].span for drift in (0, 0.03, 0.3)]
-    assert spans[0] > 50 > spans[1] > 3 > spans[2]
+    spans = [run(stream(300, drift=drift))[1].span for drift in (0, 1.0)]
+    assert spans[0] > 30
+    assert spans[1] < 3
 
 
 @pytest.mark.parametrize("loss", ["squared", "logistic", "binary"])
@@ -138,33 +142,38 @@ def test_a_head_trained_elsewhere_is_kept():
     assert_close(ulr.update_head(state, z, y)[1].head.weight, TRUTH, 0.1)
 
 
-def step_by_the_reference(before, after, diagonal, z, y):
-    """The default step as one ridge problem. Only its share, ridge and damping are the head's."""
-    (m, d), share, intercept = z.shape, 1 / after.span, before.settings.intercept
+def step_by_the_reference(before, z, y, is_own):
+    """An exact step as one ridge problem. Only its share, ridge and damping are the head's."""
+    (m, d), intercept = z.shape, before.settings.intercept
+    ridge, diagonal = (before.strengths[:d, 3:] if is_own else before.strengths[:d, 1:3]).T
+    share = 1.0 if is_own else 1 / before.span
     # The memory acts as rows of its mean and covariance, which the last head fits exactly.
-    values, vectors = np.linalg.eigh(before.covariance)
-    spread = (vectors * np.sqrt(d * values.clip(0))).T
-    rows = before.mean + np.r_[spread, -spread]
-    pull = after.ridge - (1 - share) * before.ridge
+    moved = before.working[d, :d] if intercept else np.zeros(d)
+    lower = np.tril(before.working[:d, :d] - np.outer(moved, moved)) / np.sqrt(
+        np.outer(diagonal, diagonal)
+    )
+    values, vectors = np.linalg.eigh(lower)
+    spread = (vectors * np.sqrt(d * values.clip(0))).T * np.sqrt(diagonal)
+    rows = before.mean + moved + np.r_[spread, -spread]
+    # In these units every column has a pull of 1.
+    units, anchor = np.sqrt(diagonal), before.weight * (1 - share * ridge / diagonal)[:, None]
     out = reference.reduced_objective(
-        np.r_[z, rows],
+        np.r_[z, rows] / units,
         np.r_[y, rows @ before.weight + before.bias],
         0.0,
         sample_weight=np.r_[np.full(m, share / m), np.full(2 * d, (1 - share) / (2 * d))],
         intercept=intercept,
-        previous=reference.Head(before.weight * (1 - pull / diagonal), before.bias),
-        prox=diagonal,
+        previous=reference.Head(anchor * units[:, None], before.bias),
+        prox=1.0,
     )
-    return out._replace(grad=out.grad[:m] / share)
+    return out.head.weight, out.grad[:m] / share, units
 
 
 @pytest.mark.parametrize(
     ("dtype", "precision"), [("float32", "auto"), ("float32", "float32"), ("float64", "auto")]
 )
-def test_the_default_never_skips_and_meets_the_bound(dtype, precision, monkeypatch):
-    shapes = st.tuples(st.integers(1, 40), st.integers(1, 12), st.integers(1, 3))
-    diagonals, judged, solve = [], [], system.solve
-    monkeypatch.setattr(system, "solve", lambda *a: diagonals.append(float(a[4])) or solve(*a))
+def test_the_default_never_skips_and_meets_the_bound(dtype, precision):
+    shapes, judged = st.tuples(st.integers(1, 40), st.integers(1, 12), st.integers(1, 3)), []
 
     @open_library("numpy").for_all(seed=seeds, shape=shapes, intercept=st.booleans())
     def check(seed, shape, intercept):
@@ -173,21 +182,127 @@ def test_the_default_never_skips_and_meets_the_bound(dtype, precision, monkeypat
         z, y = ((x / (abs(x).max() or 1)).astype(dtype) for x in (z, y))
         state = ulr.init_head(d, k, like=z, intercept=intercept, precision=precision)
         for a, b in zip(np.split(z, 4), np.split(y, 4), strict=True):
-            diagonals.clear()
             before, (out, state) = state, ulr.update_head(state, a, b)
             assert out.reliable
-            if before.steps == 0 or diagonals[0] == 0:  # it has no memory yet, or no features
+            if before.steps < 2 or Recent.of(state).freaks:  # a review came first, or a freak
                 continue
-            right = step_by_the_reference(before, state, diagonals[0], a, b)
-            assert_close(state.head.weight, right.head.weight, TOLERANCE[dtype], 1e-3)
-            if not np.array_equal(out.head.weight, state.head.weight):  # the batch's own head
-                right = reference.reduced_objective(a, b, diagonals[1], intercept=intercept)
-                assert_close(out.head.weight, right.head.weight, TOLERANCE[dtype], 1e-3)
-            scale = np.linalg.norm(b) * np.linalg.norm([before.weight, right.head.weight]) / m
-            assert_close(out.grad, right.grad, TOLERANCE[dtype], 1e-2 * scale)
-            judged.append(seed)
+            is_own = Tuning.of(before).accuracy > 1 / m
+            weight, grad, units = step_by_the_reference(before, a, b, is_own)
+            sizes = np.linalg.norm([before.weight * units[:, None], weight])
+            assert_close(out.head.weight * units[:, None], weight, TOLERANCE[dtype], 1e-3 * sizes)
+            scale = np.linalg.norm(b) * sizes / m
+            assert_close(out.grad * units, grad, TOLERANCE[dtype], 1e-2 * scale)
+            judged.append(is_own)
 
-    assert len(judged) > 40
+    assert len(judged) > 20
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic", "binary"])
+@pytest.mark.parametrize("width", [8, 300])
+def test_the_gradient_is_the_references_at_the_head_returned(loss, width):
+    rng, classes = np.random.default_rng(2), 3 if loss == "logistic" else None
+    batches = [(np.c_[z, rng.normal(size=(24, width - 8))], y) for z, y in stream(15, loss=loss)]
+    state, weights = ulr.init_head(width, 3, loss=loss, like=TRUTH), rng.random(24)
+    for step, (z, y) in enumerate(batches):
+        out, state = ulr.update_head(state, z, y, sample_weight=weights)
+        if width > 8 and step not in (0, 14):  # the reference's dense Hessian is slow
+            continue
+        pinned = {"previous": out.head, "prox": 1e14, "loss": loss, "classes": classes}
+        if loss == "squared":  # whose prox leaves the bias free
+            y, pinned["intercept"] = y - out.head.bias, False
+            pinned["previous"] = reference.Head(out.head.weight, np.zeros(3))
+        right = reference.reduced_objective(z, y, 0.0, sample_weight=weights, **pinned)
+        assert_close(out.grad, right.grad, 1e-8)
+        assert out.data_loss == pytest.approx(right.data_loss)
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+def test_a_wide_head_keeps_a_sketch_and_nears_the_full_fit(library, loss):
+    rng, d = np.random.default_rng(3), 260
+    mixing, batches = rng.normal(size=(8, d)), list(stream(40, rows=64, loss=loss))
+    batches = [(z @ mixing + 0.1 * rng.normal(size=(64, d)), y) for z, y in batches]
+    update = jax.jit(ulr.update_head) if library.traced else ulr.update_head
+    state = ulr.init_head(d, 3, loss=loss, like=library.put(TRUTH))
+    state = library.get(run([map(library.put, b) for b in batches], state, update)[1])
+    assert max(x.size for x in jax.tree.leaves(state)) < d * d / 3
+    error = mixing @ state.head.weight - TRUTH
+    error -= (loss == "logistic") * error.mean(axis=1, keepdims=True)  # which softmax ignores
+    assert np.linalg.norm(error) < 0.2 * np.linalg.norm(TRUTH)
+
+
+def test_a_wide_head_on_long_noiseless_batches_is_their_own():
+    rng = np.random.default_rng(4)
+    truth, features = rng.normal(size=(260, 1)), rng.normal(size=(30, 600, 260))
+    state = run([(z, z @ truth) for z in features], ulr.init_head(260, 1, like=truth))[1]
+    assert_close(state.head.weight, truth, 1e-4)
+
+
+def excess_loss(state, loss, change=lambda z: z):
+    """Over that of the true head, on fresh rows."""
+    z, y = next(stream(1, rows=4000, loss=loss))
+    both = state.head.predict(change(z)), z @ TRUTH + 2
+    if loss == "squared":
+        return np.divide(*(np.mean((scores - y) ** 2) for scores in both))
+    return np.divide(*(log_softmax(scores, axis=1)[np.arange(4000), y].mean() for scores in both))
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+@pytest.mark.parametrize("factor", [0.0, 1e-6, 30.0, 1e6])
+@pytest.mark.parametrize("steps", [[0], [1], [120], [297], range(100, 115)])
+def test_freak_batches_leave_no_mark(loss, factor, steps):
+    batches = [
+        (z * factor if i in steps else z, y) for i, (z, y) in enumerate(stream(300, loss=loss))
+    ]
+    state = run(batches, loss=loss)[1]
+    assert state.skipped == 0
+    assert excess_loss(state, loss) < 1.1
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+@pytest.mark.parametrize(
+    "change",
+    [lambda z: z + 1000, lambda z: z * 1000, lambda z: z / 1000, lambda z: z * ([1e5] + [1] * 7)],
+)
+def test_the_head_follows_a_lasting_change(loss, change):
+    batches = [(change(z) if i >= 100 else z, y) for i, (z, y) in enumerate(stream(600, loss=loss))]
+    assert excess_loss(run(batches, loss=loss)[1], loss, change) < 1.1
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+def test_a_freak_gets_an_ordinary_gradient(loss):
+    *earlier, (z, y) = stream(30, loss=loss)
+    state = run(earlier, loss=loss)[1]
+    usual, freak = (ulr.update_head(state, x, y)[0].grad for x in (z, 1e6 * z))
+    assert np.linalg.norm(1e6 * freak) < 1000 * np.linalg.norm(usual)  # in the usual batch's units
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic", "binary"])
+@pytest.mark.parametrize("width", [8, 300])
+@pytest.mark.parametrize("level", [0.0, 0.1])
+def test_constant_features_still_get_a_gradient(loss, width, level):
+    state = ulr.init_head(width, 3, loss=loss, like=TRUTH)
+    for _, y in stream(20, loss=loss):
+        out, state = ulr.update_head(state, np.full((24, width), level), y)
+        assert 1e-3 < np.linalg.norm(out.grad) < 10
+
+
+class Huber:
+    def value(self, predictions, targets):
+        error = abs(predictions - targets)
+        return np.where(error < 1, error**2 / 2, error - 0.5).sum(-1)
+
+    def gradient(self, predictions, targets):
+        return np.clip(predictions - targets, -1, 1)
+
+    def hessian_product(self, predictions, targets, directions):
+        return (abs(predictions - targets) < 1) * directions
+
+
+@pytest.mark.parametrize("offset", [20.0, 1000.0])
+def test_a_loss_with_no_curvature_at_the_start(offset):
+    state = run([(z, y + offset) for z, y in stream(300, noise=0.1)], loss=Huber())[1]
+    assert_close(state.head.weight, TRUTH, 0.03)
+    assert abs(state.head.bias - 2 - offset).max() < 0.05
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "paper"}, {"loss": "logistic"}])

@@ -32,6 +32,30 @@ def test_a_whole_head_predicts_as_it_did_and_goes_on_training(index):
         assert (model[0].state.steps, model[0].state.skipped) == (41, 0)
 
 
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+@pytest.mark.parametrize("width", [6, 260])
+def test_a_trained_head_of_version_1_loses_nothing(loss, width):
+    saved = torch.load(HERE / "trained-v1.pt")[f"{loss} {width}"]
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(rows):
+        z = torch.randn(rows, 6, generator=generator)
+        y = 5 + 3 * z[:, :3] + torch.randn(rows, 3, generator=generator)
+        return z.repeat(1, 44)[:, :width], y if loss == "squared" else y.argmax(1)
+
+    # The covariance of repeated columns is stored as that of the first six.
+    repeats = torch.arange(width) % 6
+    saved["covariance"] = saved["covariance"][repeats][:, repeats]
+    head, held = ReducedHead(width, 3, loss), draw(4000)
+    head.load_state_dict(saved)
+    first = head.eval()(*held)
+    for _ in range(30):
+        head.train()(*draw(32))
+        assert head.eval()(*held) < 1.1 * first
+    assert first < (1.6 if loss == "squared" else 0.4)
+    assert (head.steps, head.skipped, head.format_version) == (230, 0, 2)
+
+
 def test_results():
     saved = unpickled("records-v1.pickle")
     x, y = saved["x"], saved["y"]

@@ -10,7 +10,7 @@ from torch import nn
 import ulr_array as ulr
 import ulr_reference as reference
 from tests.support.libraries import assert_close
-from tests.support.networks import assert_models_close, assert_tensors_close, batch, warmed
+from tests.support.networks import Network, assert_models_close, assert_tensors_close, batch, warmed
 from tests.support.problems import Squared
 from ulr_array.torch import ReducedHead
 
@@ -56,8 +56,8 @@ def test_gradients_for_targets(options):
 def test_gradients_for_soft_labels_and_weights():
     head, z = warmed("logistic").head, torch.randn(16, 6)
     logits, weights = torch.randn(16, 3, requires_grad=True), torch.rand(16, requires_grad=True)
-    found = head(z, logits.softmax(1), sample_weight=weights)
     losses = nn.functional.cross_entropy(head(z), logits.softmax(1), reduction="none")
+    found = head(z, logits.softmax(1), sample_weight=weights)
     values = found, losses @ weights / weights.sum()
     assert_tensors_close(*(torch.autograd.grad(x, (logits, weights)) for x in values))
 
@@ -120,7 +120,7 @@ def test_format_version_1_still_opens_and_a_newer_one_is_refused(device):
     assert head(torch.tensor([[1.0, 1.0]])).item() == pytest.approx(6, abs=1e-3)
     assert head.steps == 20
     with pytest.raises(ValueError, match="upgrade"):
-        head.load_state_dict(stored | {"format_version": torch.tensor(2)})
+        head.load_state_dict(stored | {"format_version": torch.tensor(3)})
 
 
 def test_casts_do_not_narrow_the_state():
@@ -132,6 +132,54 @@ def test_casts_do_not_narrow_the_state():
     model(x, labels).backward()
     assert model(x).dtype == model.head.to_linear().weight.dtype == torch.bfloat16
     assert model.body[0].weight.grad.any()
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+@pytest.mark.parametrize("route", ["buffers", "checkpoint"])
+def test_a_state_that_was_narrowed_anyway_goes_on_training(loss, route):
+    model, (x, labels) = warmed(loss), batch(256)
+    z = model.body(x).detach()[:, [0, 0, 1, 1, 2, 2]] + 3
+    for _ in range(30):
+        model.head(z, labels)
+    before = model.head.eval()(z, labels)
+    if route == "checkpoint":
+        stored = model.state_dict()
+        model.load_state_dict(
+            {n: x.bfloat16() if x.is_floating_point() else x for n, x in stored.items()}
+        )
+    for buffer in model.buffers() if route == "buffers" else ():
+        buffer.data = buffer.data.bfloat16() if buffer.is_floating_point() else buffer.data
+    for _ in range(30):
+        model.head.train()(z, labels)
+    assert (model.head.skipped, model.head.head_weight.dtype) == (0, torch.float64)
+    assert model.head.eval()(z, labels) < 1.01 * before
+
+
+def test_loading_by_assignment_leaves_nothing_on_the_meta_device():
+    model, data = warmed(), batch()
+    with torch.device("meta"):
+        empty = Network()
+    empty.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    assert not any(x.is_meta for x in (*empty.buffers(), empty.head.to_linear().weight))
+    assert_tensors_close([empty(*data)], [model(*data)], 0)
+
+
+def test_the_loss_can_be_changed_in_place():
+    model, plain, data = warmed(), warmed(), batch()
+    plain.load_state_dict(model.state_dict())
+    loss = model(*data)
+    assert loss._base is None  # a view would lose the hooks that FSDP puts on it
+    loss /= 2
+    (loss + plain(*data) / 2).backward()
+    assert_models_close(model, plain)
+
+
+def test_the_ridge_is_the_refits():
+    head, z, y = warmed().head, torch.randn(90, 6), torch.randn(90, 3)
+    assert head.refit([(z, y)], ridge=0.25).state.ridge == 0.25
+    assert head.refit([(z, y)]).state.ridge == pytest.approx(
+        ulr.select_ridge(ulr.moments(z, y)).ridge
+    )
 
 
 def test_a_head_made_on_the_meta_device(device):

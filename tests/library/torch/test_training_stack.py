@@ -7,6 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.libraries import open_library
+from tests.support.meta_device import Launches
 from tests.support.networks import (
     Network,
     assert_models_close,
@@ -14,6 +15,8 @@ from tests.support.networks import (
     batch,
     warmed,
 )
+from tests.support.problems import Squared
+from ulr_array.torch import ReducedHead
 from validation.benchmark.timing import as_graph
 
 both_losses = pytest.mark.parametrize("loss", ["squared", "logistic"])
@@ -51,6 +54,51 @@ def test_compiles_once_as_one_graph(device, loss):
         data = batch()
         with torch.compiler.set_stance(stance):
             compiled(*data).backward()
+        plain(*data).backward()
+    assert_models_close(model, plain)
+
+
+@pytest.mark.filterwarnings("ignore:.*(lru_cache|should not be instantiated|script_method)")
+def test_inductor_compiles_a_step_for_every_batch_size(device):
+    torch.compiler.reset()
+    model, plain = twins("logistic")
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    for rows, stance in ((32, "default"), (32, "fail_on_recompile"), (9, "fail_on_recompile")):
+        data = batch(rows)
+        with torch.compiler.set_stance(stance):
+            compiled(*data).backward()
+        plain(*data).backward()
+    assert_models_close(model, plain)
+
+
+@pytest.mark.filterwarnings("ignore:.*(lru_cache|should not be instantiated|script_method)")
+def test_a_head_with_the_users_own_loss_compiles():
+    torch.compiler.reset()
+    (model, plain), data = twins(Squared()), batch()
+    torch.compile(model, fullgraph=True, backend="aot_eager")(*data).backward()
+    plain(*data).backward()
+    assert_models_close(model, plain)
+
+
+@both_losses
+def test_a_step_averages_at_most_150_operations(loss):
+    with torch.device("meta"):
+        head, z = ReducedHead(64, 10, loss), torch.empty(256, 64, requires_grad=True)
+        y = torch.empty(256, 10) if loss == "squared" else torch.empty(256, dtype=torch.long)
+    head(z, y).backward()
+    with Launches() as launches:
+        for _ in range(32):
+            head(z, y).backward()
+    assert launches.count <= 150 * 32
+
+
+@both_losses
+def test_reviews_counted_on_the_host_fall_on_the_same_steps(loss):
+    model, plain = twins(loss)
+    for _ in range(25):
+        data = batch()
+        with Launches():  # under which the head reads no value, as on a GPU
+            model(*data).backward()
         plain(*data).backward()
     assert_models_close(model, plain)
 
@@ -120,6 +168,25 @@ def test_checkpointing_advances_the_state_once(device, loss, reentrant, calls):
         sum(checkpoint(model, *b, use_reentrant=reentrant) for b in batches).backward()
         sum(plain(*b) for b in batches).backward()
     assert_models_close(model, plain)
+
+
+@both_losses
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 2, 0)])
+def test_checkpointing_tells_equal_calls_apart(loss, reentrant, order):
+    (model, plain), (x, labels) = twins(loss), batch()
+    x.requires_grad_()
+
+    def region(each):
+        # Its gradient depends on the values of both calls, so those must be repeated exactly.
+        return lambda x: each(x, labels).exp() * each(x, labels).sqrt()
+
+    losses = [checkpoint(region(model), x, use_reentrant=reentrant) for _ in order]
+    expected = [region(plain)(x) for _ in order]
+    for index in order:
+        for each in (losses, expected):
+            each[index].backward()
+        assert_models_close(model, plain)
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "paper"}, {"memory": 0.5}])
