@@ -17,6 +17,7 @@ from ulr_array._online.summary import Centred, Slopes, Summary
 
 _RUNNING_SHARE, _TREND_SHARE = 0.07, 0.2
 _MOMENTUM = 0.7
+_FREAK_TARGETS = 20.0  # times their usual mean square
 
 
 class Proposal(NamedTuple):
@@ -34,7 +35,7 @@ class _Verdict(NamedTuple):
 
     is_ordinary: Array
     weight: Array  # the same as 1 or 0
-    volume: Array  # by which the head is turned down
+    growth: Array  # its mean square over the largest that is ordinary, or 1
 
 
 def _judge(
@@ -46,28 +47,37 @@ def _judge(
     excess = memory.excess(backend, state, batch, backend.cast(rows.mean_squares, size.dtype), size)
     if backend.is_known_true(is_ordinary := excess < 1):
         return None
-    volume = backend.clip(excess, low=1.0) ** -0.5
-    return _Verdict(is_ordinary, backend.cast(is_ordinary, size.dtype), volume)
+    weight = backend.cast(is_ordinary, size.dtype)
+    return _Verdict(is_ordinary, weight, backend.clip(excess, low=1.0))
 
 
-def _solved_step(
+def _choose(
+    backend: Backend, state: HeadState, batch: Summary, size: Array, verdict: _Verdict | None
+) -> tuple[Array, Array]:
+    """Whether the gradient is taken at the batch's own head, and that head's strengths."""
+    tuning, settings, strengths = Tuning.of(state), state.settings, state.strengths[:, 3:]
+    chosen = tuning.accuracy > batch.concentration
+    if verdict is None:
+        return chosen, strengths
+    if settings.ridge is not None or settings.prox is not None:
+        return chosen & verdict.is_ordinary, strengths
+    # That head suits features of any size, and early in training they often grow this fast.
+    return chosen & (tuning.target_gauge * size < _FREAK_TARGETS), verdict.growth * strengths
+
+
+def _both_steps(
     backend: Backend,
-    state: HeadState,
-    M: Array,
-    own_M: Array | None,
     V: Array,
     slopes: Slopes,
+    grams: list[Array],
+    strengths: list[Array],
     a: Array,
     checked: BatchSpec | None,
-) -> tuple[Solved, Solved | None]:
-    """The remembered head's step, and with `own_M` that of the batch alone."""
-    xp, strengths = backend.xp, state.strengths
-    if own_M is None:
-        return exact_step(backend, V, slopes, M + 0, strengths[:, 1:3], a, checked), None
-    # Both at once, which halves an accelerator's launches.
+) -> tuple[Solved, Solved]:
+    """The remembered head's and the batch's own at once, which halves an accelerator's launches."""
+    xp = backend.xp
     shares = xp.stack([a, xp.ones_like(a)])[:, None, None]
-    pair = xp.permute_dims(xp.reshape(strengths[:, 1:], (-1, 2, 2)), (1, 0, 2))
-    both = exact_step(backend, V, slopes, xp.stack([M, own_M]), pair, shares, checked)
+    both = exact_step(backend, V, slopes, xp.stack(grams), xp.stack(strengths), shares, checked)
     return Solved(*[x[0, ...] for x in both]), Solved(*[x[1, ...] for x in both])
 
 
@@ -86,35 +96,40 @@ def propose(
     rows = batch.about(mean, with_batch_head or state.is_solved)
     size = backend.cast(batch.target_size(backend.cast(state.targets[0, :], dtype)), stored)
     verdict = _judge(backend, state, batch, rows, size)
-    origin, volume = backend.cast(mean, stored), None if verdict is None else verdict.volume
+    origin, volume = backend.cast(mean, stored), None if verdict is None else verdict.growth**-0.5
     V = system.about_mean(backend, state.weight, state.bias, origin, spec.intercept, volume, dtype)
     slopes, checked = rows.slopes_at(V), spec if settings.fixes_diagonal else None
 
     span = 1 + tuning.past_rows * batch.concentration if settings.memory is None else tuning.span
     a = xp.reciprocal(span) if verdict is None else verdict.weight / span
-    chosen = None  # whether the gradient is taken at the batch's own head, unless surely not
-    if with_batch_head:
-        chosen = tuning.accuracy > batch.concentration
-        chosen = chosen if verdict is None else chosen & verdict.is_ordinary
-        chosen = None if backend.is_known_true(~chosen) else chosen
+    chosen, own_strengths = (
+        _choose(backend, state, batch, size, verdict) if with_batch_head else (None, None)
+    )
+    needs_own = chosen is not None and not backend.is_known_true(~chosen)
 
-    working, own, own_M = state.working, None, None if chosen is None else rows.gram
+    working, own, strengths = state.working, None, state.strengths[:, 1:3]
     if state.is_solved:
         working = backend.lerp(working, rows.gram, a)
-        solved, own = _solved_step(backend, state, working, own_M, V, slopes, a, checked)
+        if needs_own:
+            pairs = [working, rows.gram], [strengths, own_strengths]
+            solved, own = _both_steps(backend, V, slopes, *pairs, a, checked)
+        else:
+            solved = exact_step(backend, V, slopes, working + 0, strengths, a, checked)
         step, proposal = solved.step, Proposal(solved.head, solved.value, solved.reliable)
     else:
-        inverse, ridge = (backend.cast(x, dtype) for x in (working, state.strengths[:, 1:2]))
+        inverse, ridge = (backend.cast(x, dtype) for x in (working, strengths[:, :1]))
         step = preconditioned_step(backend, V, slopes, inverse, ridge, a)
         proposal = Proposal(V, slopes.loss, True, slopes)
-        if own_M is not None:
-            own = exact_step(backend, V, slopes, own_M, state.strengths[:, 3:], None, checked)
+        if needs_own:
+            own = exact_step(backend, V, slopes, rows.gram, own_strengths, None, checked)
     if own is not None:
         chosen = chosen & own.reliable
         head = backend.select(chosen, own.head, proposal.head)
         proposal = Proposal(
             head, backend.select(chosen, own.value, proposal.value), proposal.reliable
         )
+        if verdict is not None and (is_at_rest or state.is_sketched):
+            chosen = chosen & verdict.is_ordinary
         if is_at_rest:
             step = backend.select(chosen, own.step, step)
         elif state.is_sketched:  # whose own steps are too short to keep up
