@@ -9,7 +9,9 @@ import argparse
 import functools
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from multiprocessing import get_context
 from typing import Any
 
 import numpy as np
@@ -230,26 +232,30 @@ def final_loss(s: Stream, make_head: Callable[..., Any] | None) -> tuple[float, 
 
 def ratio(seed: int, steps: int = 600) -> float | None:
     """The head's test loss over `nn.Linear`'s; None if that did no better than a constant."""
-    plain, constant = final_loss(draw(seed, steps), None)
-    return final_loss(draw(seed, steps), ReducedHead)[0] / plain if plain < constant else None
+    with threads(1):
+        plain, constant = final_loss(draw(seed, steps), None)
+        return final_loss(draw(seed, steps), ReducedHead)[0] / plain if plain < constant else None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m validation.mishaps", description=__doc__)
     parser.add_argument("first_seed", type=int)
     parser.add_argument("count", type=int, help="of streams on which nn.Linear trains")
+    parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
     found: dict[int, float] = {}
     seed = arguments.first_seed
-    with threads(1), tqdm(total=arguments.count, disable=None) as bar:
-        while len(found) < arguments.count:
-            if (each := ratio(seed)) is not None:
-                found[seed] = each
-                bar.update()
-            seed += 1
+    pool = ProcessPoolExecutor(arguments.jobs, get_context("spawn"))
+    with pool, tqdm(total=arguments.count) as bar:
+        while seeds := range(seed, seed + arguments.count - len(found)):
+            for each, value in zip(seeds, pool.map(ratio, seeds), strict=True):
+                if value is not None:
+                    found[each] = value
+                    bar.update()
+            seed = seeds.stop
     ratios = np.array(list(found.values()))
     print(f"Median ratio {np.median(ratios):.2f}; above 1.2 in {np.sum(~(ratios <= 1.2))} streams.")
-    for seed in sorted(found, key=lambda seed: -np.nan_to_num(found[seed], nan=np.inf))[:10]:
+    for seed in sorted(found, key=lambda seed: -np.nan_to_num(found[seed], nan=np.inf))[:20]:
         print(f"{found[seed]:8.2f}  seed {seed}: {draw(seed).name}")
 
 

@@ -4,14 +4,12 @@ import numpy as np
 
 from tests.stress.scale import IS_LONG
 from validation import mishaps
-from validation.benchmark.timing import threads
 
 SEEDS, STEPS = (range(1000, 1220), 600) if IS_LONG else (range(2000, 2024), 300)
 
 
 def test_the_head_is_a_drop_in():
-    with threads(1):
-        found = {seed: mishaps.ratio(seed, STEPS) for seed in SEEDS}
+    found = {seed: mishaps.ratio(seed, STEPS) for seed in SEEDS}
     ratios = np.array([ratio for ratio in found.values() if ratio is not None])
     assert len(ratios) > 0.7 * len(SEEDS)
     # Each run ends on one noisy iterate, so even two linear layers differ by 1.2 now and then.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ulr_array._backends import numpy_lapack
-from ulr_array._backends.arrays import Array, Result
+from ulr_array._backends.arrays import Array, DType, Result
 from ulr_array._backends.blas_threads import EVERY_POOL, SCIPY_POOL
 from ulr_array._backends.standard import Backend
 
@@ -100,6 +100,9 @@ class NumPyBackend(Backend):
     def matmul_over(self, owned: Array, x: Array, y: Array) -> Array:
         return _product(x.size * y.shape[-1], x, y, owned if owned.flags.c_contiguous else None)
 
+    def cast(self, x: Array, dtype: DType) -> Array:
+        return x if x.dtype == dtype else x.astype(dtype)
+
     def when(
         self, condition: Array, compute: Callable[[], list[Array]], otherwise: list[Array]
     ) -> list[Array]:
@@ -107,8 +110,9 @@ class NumPyBackend(Backend):
 
     def shifted_with_ones(self, x: Array, origin: Array) -> Array:
         out = np.empty((len(x), len(origin) + 1), x.dtype)
-        out[:, :-1], out[:, -1] = x, 0
-        return self.subtract_from(out, np.append(origin, x.dtype.type(-1))[None])
+        np.subtract(x, origin, out=out[:, :-1])
+        out[:, -1] = 1
+        return out
 
     def select(self, condition: Array, x: Array, y: Array) -> Array:
         return x if condition else y

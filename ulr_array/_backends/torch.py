@@ -57,6 +57,14 @@ def _flat(x: Array, y: Array) -> tuple[Array, Array] | None:
 
 class TorchBackend(Backend):
     def asarray(self, x: Any, dtype: DType = None) -> Array:
+        if (
+            type(x) is np.ndarray
+            and self is _CPU
+            and dtype is None
+            and x.flags.carray
+            and x.size > 1
+        ):
+            return torch.from_numpy(x)
         if isinstance(x, float | list) and dtype is not None:  # never by way of float64
             return torch.asarray(np.asarray(x).tolist(), dtype=dtype, device=self.device)
         if not isinstance(x, torch.Tensor):
@@ -69,7 +77,7 @@ class TorchBackend(Backend):
         return x.to(device=self.device, dtype=dtype)
 
     def to_numpy(self, x: Array) -> np.ndarray[Any, Any]:
-        return np.asarray((x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True))
+        return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)  # type: ignore[no-any-return]
 
     def synchronize(self, x: Array) -> None:
         if self.on_accelerator:

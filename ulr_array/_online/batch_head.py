@@ -7,7 +7,7 @@ rows. With γ effective parameters, m rows and a misfit r, generalised cross-val
 error on fresh rows at r/(1 − γ/m)², and the share γ/m of that comes from the fit itself.
 
 The gradient is taken there while that part is a small share of the targets' variance. The share
-allowed starts at 1 and falls as 1/steps, because a run that starts with memory may never reach the
+allowed starts at 5% and falls as 1/steps, because a run that starts with memory may never reach the
 errors that would release it.
 """
 
@@ -23,12 +23,13 @@ from ulr_array._online.state import HeadState, Recent, Settings, Tuning
 from ulr_array._online.summary import Summary
 
 _ERROR_ALLOWED, _MOST_PARAMETERS_PER_ROW = 1e-3, 2 / 3
-_NOISE_MARGIN = 1.5
-_RIDGE_SHARE = 1e-3  # of the ridge that would predict best
+_EARLY = 20  # the steps that a new head is taken to have had
+_NOISE_MARGIN = 1.5  # by which two errors may differ by chance
+_RIDGE_SHARE = 1e-3  # of the ridge that would predict best, which would starve weak features
+# Under a smaller ridge the features come to need huge weights, which the next step outdates.
+_STALENESS_SHARE = 1e-6
 _FIRST_RIDGE, _LEAST_RIDGE = 1e-9, 1e-10
 _PROBES = 8
-_STALENESS_SHARE = 1e-6
-_EARLY = 20
 
 
 class Outlook(NamedTuple):
@@ -84,10 +85,8 @@ def try_out(
     unused = backend.scaled_inner(probes, solved.probed, 2 / _PROBES)[0, 0]
     parameters = backend.clip(n - unused, low=1.0)
     penalty = backend.inner(strengths[:, :1] * solved.head, solved.head)[0, 0]
-    own = (
-        backend.add_scaled(solved.value, -0.5, penalty)
-        / (1 - parameters * batch.concentration) ** 2
-    )
+    misfit = backend.add_scaled(solved.value, -0.5, penalty)
+    own = misfit / (1 - parameters * batch.concentration) ** 2
     parameters = parameters * design_effect
     is_valid = solved.reliable & (parameters * batch.concentration < _MOST_PARAMETERS_PER_ROW)
     latest = xp.stack([slopes.loss, backend.select(is_valid, own, slopes.loss)])

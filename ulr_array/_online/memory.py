@@ -62,11 +62,11 @@ def start(backend: Backend, state: HeadState, batch: Summary, spread: Spread) ->
 def share_of_moments(
     backend: Backend, state: HeadState, spread: Spread, is_blank: Array, a: Array
 ) -> Array:
+    """The batch's share of the moments, if it has the share `a` of a step."""
     xp, share = backend.xp, backend.cast(is_blank, a.dtype)
     if not state.is_solved:  # the batch stands for all those since the last review
-        share = xp.maximum(
-            share, a if state.settings.is_exact else backend.clip(REVIEW_EVERY * a, high=1.0)
-        )
+        a = a if state.settings.is_exact else backend.clip(REVIEW_EVERY * a, high=1.0)
+        share = xp.maximum(share, a)
     if state.settings.is_exact:
         return share
     own = backend.add_scaled(spread.variance, spread.mean, spread.mean)
@@ -82,10 +82,8 @@ def _merged(backend: Backend, state: HeadState, spread: Spread, a: Array) -> tup
         covariance = backend.select(is_kept, state.working[:d, :d], covariance)
         if state.settings.intercept:
             moved = backend.unless_true(is_kept, state.working[d, :d], 0.0)
-            mean, covariance = (
-                mean + moved,
-                backend.subtract_scaled(covariance, moved[:, None], moved),
-            )
+            mean = mean + moved
+            covariance = backend.subtract_scaled(covariance, moved[:, None], moved)
     apart = spread.mean - mean
     offset, mean = (1 - a) * apart, backend.lerp(mean, spread.mean, a)
     if not state.is_sketched:
@@ -99,28 +97,22 @@ def _merged(backend: Backend, state: HeadState, spread: Spread, a: Array) -> tup
 
 
 def _first_head(
-    backend: Backend,
-    state: HeadState,
-    batch: Summary,
-    spread: Array,
-    is_idle: Array,
+    backend: Backend, state: HeadState, batch: Summary, target_variance: Array, is_idle: Array
 ) -> HeadState:
     """A head of zeros passes back no gradient, so a new one gets a linear layer's small weights.
 
-    The squared loss needs them only if it `is_idle`, and starts at the targets' mean.
+    For the squared loss they are faint unless the features are constant, which `is_idle` says, and
+    the head starts at the targets' mean.
     """
-    is_new, (d, k), dtype = Recent.of(state).age == 0, state.weight.shape, spread.dtype
+    is_new, (d, k), dtype = Recent.of(state).age == 0, state.weight.shape, state.bias.dtype
     if backend.is_known_true(~is_new) or state.settings.is_exact:
         return state
     new, level = backend.cast(is_new, dtype), state.bias
     size = new * (d * state.units) ** -0.5
     if state.settings.is_squared:
-        size = size * backend.xp.sqrt(_FAINT * spread / k + backend.cast(is_idle, dtype))
-        level = (
-            backend.add_scaled(level, new, backend.cast(batch.target_mean, dtype))
-            if state.settings.intercept
-            else level
-        )
+        size = size * backend.xp.sqrt(_FAINT * target_variance / k + backend.cast(is_idle, dtype))
+        if state.settings.intercept:
+            level = backend.add_scaled(level, new, backend.cast(batch.target_mean, dtype))
     weight = size[:, None] * backend.constant(probe_matrix, d, k, dtype)
     return replace(state, weight=state.weight + weight, bias=level - state.mean @ weight)
 

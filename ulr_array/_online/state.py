@@ -1,7 +1,7 @@
 """What a stateful head is told, what it remembers, and `init_head`."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -91,7 +91,7 @@ class Tuning(NamedTuple):
         return Tuning(*[state.tuning[i] for i in range(len(Tuning._fields))])
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class HeadState(Record):
     """What `init_head` makes and `update_head` advances. It is float64 wherever that exists.
 
@@ -110,7 +110,7 @@ class HeadState(Record):
     targets: Array  # (2, k): their mean, and the trend of the batches' means about it
     recent: Array  # a packed `Recent`
     columns: Array  # (3, d): the features' mean, variance and units
-    covariance: Array  # (d, d), or its sketch (d, r)
+    covariance: Array  # the lower triangle of (d, d), or its sketch (d, r)
     working: Array  # the Gram matrix M if every step solves, and otherwise `system.inverse_of`
     # For each row of V: the gauge, then λ and λ + aκ, then the same for the batch's own head.
     strengths: Array
@@ -119,6 +119,25 @@ class HeadState(Record):
     skipped: Array
     settings: Settings = field(metadata=STATIC)
     feature_dtype: str = field(metadata=STATIC)
+
+    def __init__(
+        self, weight: Array, bias: Array, mass: Array = None, mean: Array = None,
+        covariance: Array = None, lag: Array = None, span: Array = None, ridge: Array = None,
+        wanted_span: Array = None, lag_signal: Array = None, noise: Array = None,
+        batch_ridge: Array = None, batch_error: Array = None, steps: Array = None,
+        skipped: Array = None, settings: Any = None, feature_dtype: Any = None, **memory: Array,
+    ) -> None:  # fmt: skip
+        """It takes today's fields, or those of format version 1, which it upgrades."""
+        arrays = {"weight": weight, "bias": bias, "covariance": covariance, **memory}
+        arrays |= {"steps": steps, "skipped": skipped}
+        if not memory:
+            arrays |= {"mass": mass, "mean": mean, "span": span, "ridge": ridge, "noise": noise}
+            arrays = upgraded(arrays, settings)
+        for name in ARRAYS:
+            object.__setattr__(self, name, arrays[name])
+        object.__setattr__(self, "settings", settings)
+        object.__setattr__(self, "feature_dtype", feature_dtype)
+        self.__post_init__()
 
     @property
     @on_arrays_device
@@ -169,6 +188,14 @@ class HeadState(Record):
         """Whether its steps are exact, and not preconditioned."""
         return self.settings.is_squared and not self.is_sketched
 
+    # Fields of format version 1, as near as today's state has them.
+    mass = property(lambda self: 1 + 0 * self.span)
+    lag = property(lambda self: self.velocity)
+    wanted_span = property(lambda self: self.span)
+    lag_signal = property(lambda self: Tuning.of(self).lag)
+    batch_ridge = property(lambda self: Tuning.of(self).batch_ridge)
+    batch_error = property(lambda self: Tuning.of(self).own_error)
+
     def __setstate__(self, fields: dict[str, Any]) -> None:
         static = {name: fields[name] for name in ("settings", "feature_dtype")}
         super().__setstate__(upgraded(fields, fields["settings"]) | static)
@@ -182,13 +209,15 @@ def arrays_of(state: HeadState) -> list[Array]:
     return [getattr(state, name) for name in ARRAYS]
 
 
+def from_arrays(arrays: Sequence[Array], settings: Settings, feature_dtype: str) -> HeadState:
+    named = dict(zip(ARRAYS, arrays, strict=True))
+    return HeadState(**named, settings=settings, feature_dtype=feature_dtype)
+
+
 def mapped(state: HeadState, change: Callable[..., Array], *others: HeadState) -> HeadState:
     """Change every array, given the same one of any other states."""
-    fields: list[Any] = [
-        change(*same) for same in zip(*map(arrays_of, (state, *others)), strict=True)
-    ]
-    fields += [state.settings, state.feature_dtype]
-    return HeadState(*fields)
+    arrays = [change(*same) for same in zip(*map(arrays_of, (state, *others)), strict=True)]
+    return from_arrays(arrays, state.settings, state.feature_dtype)
 
 
 def retuned(backend: Backend, state: HeadState, **changes: Array | float) -> HeadState:
@@ -281,7 +310,7 @@ def init_head(
             With `memory=0` and a `ridge`, the squared loss is solved on each batch alone.
         method: "paper" tunes nothing: it is `memory=0`, with `ridge` 1e-3 unless given, and for
             other losses than the squared one the printed Newton step, with `prox` 1/16.
-        head: A trained head to start from, instead of zeros.
+        head: A trained head to start from.
     """
     d, k = check_count("in_features", in_features, 1), check_count("out_features", out_features, 1)
     check_flag("intercept", intercept)

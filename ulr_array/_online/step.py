@@ -1,7 +1,6 @@
 """One batch, from rows to the next state, on detached arrays and by a method fixed beforehand."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 from ulr_array._accuracy.fallback import SolveResult, arithmetic_dtypes
@@ -12,7 +11,14 @@ from ulr_array._core.newton.design import Design, prepare_design
 from ulr_array._core.newton.step import expansion_point
 from ulr_array._online import batch_head, review
 from ulr_array._online.proposal import Proposal, propose
-from ulr_array._online.state import ARRAYS, COUNTS, HeadState, Tuning, arrays_of, mapped
+from ulr_array._online.state import (
+    COUNTS,
+    HeadState,
+    Tuning,
+    arrays_of,
+    from_arrays,
+    mapped,
+)
 from ulr_array._online.summary import Rows, Summary
 
 
@@ -78,8 +84,8 @@ def commit(backend: Backend, old: HeadState, new: HeadState, reliable: Array) ->
         for x, y in zip(arrays_of(new), arrays_of(old)[: -len(COUNTS)], strict=False)
     ]
     taken = backend.cast(reliable, old.steps.dtype)
-    kept += [old.steps + taken, old.skipped + (1 - taken), old.settings, old.feature_dtype]
-    return HeadState(*kept)
+    kept += [old.steps + taken, old.skipped + (1 - taken)]
+    return from_arrays(kept, old.settings, old.feature_dtype)
 
 
 def is_finite(backend: Backend, state: HeadState) -> Array:
@@ -138,7 +144,7 @@ def learn(
             *arrays, reliable = backend.when(is_due, reviewed, [*arrays_of(state), ~is_due])
         else:
             *arrays, reliable = reviewed()
-        state = replace(state, **dict(zip(ARRAYS, arrays, strict=True)))
+        state = from_arrays(arrays, state.settings, state.feature_dtype)
     proposal, new = propose(
         backend, plan.spec, state, batch, with_batch_head, plan.timing.is_at_rest
     )

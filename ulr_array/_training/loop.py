@@ -75,7 +75,7 @@ def train(
         first_head: "fitted" is the best head for the first features, as in the paper; "random" is
             drawn as for an ordinary layer. The default is "fitted" for the squared loss and for
             "paper". Otherwise it is "random", under which larger learning rates are stable.
-            The self-tuning head needs neither, and by default starts from zero.
+            The self-tuning head needs neither, and by default makes its own start.
         seed: Fixes the parameters drawn and the batches, alike on every backend.
         holdout: Inputs and targets to evaluate at the end.
         evaluate_every: Also evaluate the hold-out at step 0 and at this interval.

@@ -9,7 +9,7 @@ import torch
 from ulr_array._backends import Array, backend_of
 from ulr_array._backends.torch import is_transformed
 from ulr_array._core.dtypes import widest
-from ulr_array._online.state import ARRAYS, COUNTS, HeadState, Settings, upgraded
+from ulr_array._online.state import ARRAYS, COUNTS, HeadState, Settings, from_arrays, upgraded
 from ulr_array._online.step import Timing
 
 FORMAT_VERSION = 2
@@ -37,8 +37,7 @@ class Start(NamedTuple):
 
 
 def as_state(buffers: list[Array], settings: Settings, dtype: Any = None) -> HeadState:
-    fields: list[Any] = [*buffers, settings, "float64" if dtype == torch.float64 else "float32"]
-    return HeadState(*fields)
+    return from_arrays(buffers, settings, "float64" if dtype == torch.float64 else "float32")
 
 
 def from_version_1(buffers: dict[str, Array], settings: Settings) -> dict[str, Array]:

@@ -21,7 +21,7 @@ from ulr_array._online.state import init_head, with_head
 from ulr_array._online.update import solve_again
 from ulr_array.torch._accumulation import two_passes
 from ulr_array.torch._masks import Unignored
-from ulr_array.torch._outside_loss import watched
+from ulr_array.torch._outside_loss import TEACHABLE, watched
 from ulr_array.torch._recomputation import is_recomputing
 from ulr_array.torch._state_module import StateModule
 from ulr_array.torch._step import Recipe, Rows, repeated_loss, training_loss, validate
@@ -31,7 +31,8 @@ class ReducedHead(StateModule):
     """A last linear layer and its loss, solved instead of trained. It has no parameters.
 
     `head(features, targets)` is the loss, and in train mode it advances the head's state.
-    `head(features)` predicts, like `nn.Linear`.
+    `head(features)` predicts, like `nn.Linear`. A logistic or binary head that is never given
+    targets learns from the loss that its predictions go into.
 
     Args:
         in_features, out_features: As in `nn.Linear`.
@@ -254,7 +255,8 @@ class ReducedHead(StateModule):
 
     def _adopt_refit(self, head: Head, ridge: float) -> None:
         self._adopt(head, ridge)
-        self._is_told = True
+        # A head that cannot learn from an outside loss is being taught by refits instead.
+        self._is_told = self._is_told or self.settings.loss not in TEACHABLE
         self._warn_of_skips()
 
     def _predict(self, features: Array, *row_options: Array | None) -> Array:

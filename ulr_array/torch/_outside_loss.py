@@ -20,6 +20,7 @@ from ulr_array._backends.torch import is_transformed
 from ulr_array._core.losses import row_loss
 from ulr_array.torch._step import Recipe, Rows, recipe_from, take_step
 
+TEACHABLE = ("logistic", "binary")
 _MOST_PENDING = 64
 _PENDING: deque[tuple[Recipe, list[Array], Rows]] = deque(maxlen=_MOST_PENDING)
 
@@ -28,7 +29,7 @@ def _note(
     recipe: Recipe, buffers: list[Array], features: Array, predictions: Array, slopes: Array
 ) -> None:
     name = recipe.settings.loss
-    if name not in ("logistic", "binary"):
+    if name not in TEACHABLE:
         warn(
             "ReducedHead is not learning: its predictions went into a loss outside it, and it has "
             "never been given targets. Compute the loss as head(features, targets), or call "
