@@ -15,17 +15,9 @@ from ulr_array._online.step import Timing
 FORMAT_VERSION = 2
 # `weight` and `bias` are left for the module's properties, which are shaped like a Linear's.
 NAMES = ("head_weight", "head_bias", *ARRAYS[2:])
-# Version 1 had these buffers too, and these numbers in its `tuning`.
-FIRST_NAMES = (
-    "head_weight",
-    "head_bias",
-    "mean",
-    "covariance",
-    "lag",
-    "steps",
-    "skipped",
-    "tuning",
-)
+MOMENTS = NAMES[2 : -len(COUNTS)]  # and the rest of the working memory
+# The buffers of version 1, and the first numbers in its `tuning`.
+FIRST_NAMES = (*NAMES[:2], "mean", "covariance", "lag", *COUNTS, "tuning")
 _FIRST_TUNING = ("mass", "span", "ridge", "wanted_span", "lag_signal", "noise")
 
 
@@ -126,5 +118,5 @@ def widen(buffers: list[Array], dtype: Any) -> None:
 def forget_moments(buffers: list[Array]) -> None:
     """Keep only the head and its age. A covariance that has been rounded may be indefinite."""
     for name, buffer in zip(NAMES, buffers, strict=True):
-        if name not in ("head_weight", "head_bias", *COUNTS):
+        if name in MOMENTS:
             (buffer[1:] if name == "recent" else buffer).zero_()

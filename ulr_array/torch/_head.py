@@ -244,7 +244,8 @@ class ReducedHead(StateModule):
         return backend_of({"the head": self.head_weight}).among(workers)
 
     def _recipe(self) -> Recipe:
-        return Recipe(self.settings, self.ignore_index, self.check, self.sync, self.process_group)
+        options = self.ignore_index, self.check, self.sync, self.process_group
+        return Recipe(self.settings, *options, self._settings_text)
 
     def _refitted(self, batches: Any, ridge: float | None) -> tuple[Head, float]:
         backend = self._backend()

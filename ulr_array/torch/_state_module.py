@@ -1,5 +1,6 @@
 """A module whose buffers are a head's state, through copies, casts and checkpoints."""
 
+import json
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from ulr_array._online.update import Validated
 from ulr_array.torch._buffers import (
     FIRST_NAMES,
     FORMAT_VERSION,
+    MOMENTS,
     NAMES,
     as_state,
     forget_moments,
@@ -103,6 +105,9 @@ class StateModule(nn.Module):  # type: ignore[misc]
         return bool(review.is_due(self._count - 1))
 
     def _forget_calls(self) -> None:
+        # Made outside torch.compile, which would treat the numbers in it as variables.
+        is_named = isinstance(self.settings.loss, str)
+        self._settings_text = json.dumps(vars(self.settings)) if is_named else None
         self._calls = Calls()
         self._last_step = None
         self._take_part = None
@@ -146,10 +151,14 @@ class StateModule(nn.Module):  # type: ignore[misc]
             new = from_version_1(old, self.settings)
             new["format_version"] = torch.full_like(old["steps"], FORMAT_VERSION)
             state_dict.update({f"{prefix}{name}": x for name, x in new.items()})
-        self._state_buffers()  # which widens them, if need be, before they are filled
+        own = dict(zip(NAMES, self._state_buffers(), strict=True))
+        given = {name: x for name in NAMES if (x := state_dict.get(f"{prefix}{name}")) is not None}
+        # Other overrides lay out the working memory differently, but the head still carries over.
+        unfit = [name for name in MOMENTS if name in given and given[name].shape != own[name].shape]
+        for name in unfit:
+            state_dict[f"{prefix}{name}"] = given[name].new_zeros(own[name].shape)
         super()._load_from_state_dict(state_dict, prefix, *others)
-        stored = state_dict.get(f"{prefix}working")
-        if stored is not None and stored.itemsize < self.working.itemsize:
+        if unfit or ("working" in given and given["working"].itemsize < self.working.itemsize):
             forget_moments(self._state_buffers())
         self._count = None
         # With `assign=True` the other buffers have been replaced, on any device.

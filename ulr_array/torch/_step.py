@@ -33,14 +33,13 @@ class Recipe(NamedTuple):
     check: bool
     sync: bool
     process_group: Any
+    settings_text: str | None = None  # as JSON, unless they hold the user's own loss
 
     def as_text(self) -> str | None:
         """For an operation's argument. None if it holds an object of the user's."""
-        s = self.settings
-        if not isinstance(s.loss, str) or self.process_group is not None:
+        if self.settings_text is None or self.process_group is not None:
             return None
-        numbers = s.loss, s.ridge, s.prox, s.memory, s.intercept, s.precision
-        text: str = _as_json(*numbers, self.ignore_index, self.sync)
+        text: str = _as_json(self.settings_text, self.ignore_index, self.sync)
         return text
 
 
@@ -51,8 +50,8 @@ def _as_json(*values: Any) -> Any:
 
 @functools.lru_cache
 def recipe_from(text: str) -> Recipe:
-    *settings, ignore_index, sync = json.loads(text)
-    return Recipe(Settings(*settings), ignore_index, False, sync, None)
+    settings, ignore_index, sync = json.loads(text)
+    return Recipe(Settings(**json.loads(settings)), ignore_index, False, sync, None)
 
 
 class Rows(NamedTuple):
@@ -87,10 +86,8 @@ def take_step(
     recipe: Recipe, buffers: list[Array], rows: Rows, is_due: bool | None = None
 ) -> tuple[Validated, SolveResult, Start]:
     """Advance the buffers. `is_due` is as in `Timing`."""
-    state, timing = (
-        as_state(buffers, recipe.settings),
-        timing_within_closure(buffers) or Timing(is_due),
-    )
+    state = as_state(buffers, recipe.settings)
+    timing = timing_within_closure(buffers) or Timing(is_due)
     validated = validate(recipe, state, rows)
     result, after = advance(validated, state, recipe.check, timing)
     # Most steps leave the largest buffers alone, so only the others are copied.

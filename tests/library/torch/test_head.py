@@ -113,6 +113,14 @@ def test_a_resumed_run_continues_exactly(loss):
     assert_models_close(twin, model, 0)
 
 
+@pytest.mark.parametrize("options", [{"memory": 0.9}, {"method": "paper"}, {"ridge": 0.1}])
+def test_a_checkpoint_loads_under_other_overrides(options):
+    model, other, (x, labels) = warmed(), Network(**options), batch()
+    other.load_state_dict(model.state_dict())
+    assert_tensors_close([other(x)], [model(x)], 0)
+    assert other(x, labels).isfinite()
+
+
 def test_format_version_1_still_opens_and_a_newer_one_is_refused(device):
     stored = torch.load(Path(__file__).with_name("head-v1.pt"), map_location=device)
     head = ReducedHead(2, 1, "squared")

@@ -80,6 +80,24 @@ def test_a_head_with_the_users_own_loss_compiles():
     assert_models_close(model, plain)
 
 
+@pytest.mark.filterwarnings("ignore:.*(lru_cache|should not be instantiated|script_method)")
+def test_compiled_heads_keep_their_own_overrides_and_rewind_for_a_line_search():
+    torch.compiler.reset()
+    for ridge in (0.1, 0.2):
+        (model, plain), data = twins(ridge=ridge, dtype=torch.float64), batch(32, torch.float64)
+        for each, call in ((model, torch.compile(model, fullgraph=True)), (plain, plain)):
+            optimizer = torch.optim.LBFGS(each.parameters(), max_iter=3)
+
+            def closure(each=each, call=call, data=data):
+                each.zero_grad()
+                loss = call(*data)
+                loss.backward()
+                return loss
+
+            optimizer.step(closure)
+        assert_models_close(model, plain)
+
+
 @both_losses
 def test_a_step_averages_at_most_150_operations(loss):
     with torch.device("meta"):
