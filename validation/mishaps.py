@@ -2,7 +2,7 @@
 
     python -m validation.mishaps FIRST_SEED COUNT
 
-The head's constants were set on seeds below 1,000.
+The head was developed on seeds below 3,000.
 """
 
 import argparse

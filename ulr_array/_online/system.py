@@ -40,16 +40,18 @@ def column_units(
 ) -> tuple[Array, Array, Array]:
     """Each column's unit, the typical one, and whether no column varies beyond its rounding.
 
-    The typical column is the upper quartile of those that vary.
+    The typical column is the upper quartile of those that vary. If none does, as in a batch of one
+    row, their values stand in for their spread, with a least unit of 1.
     """
     xp, rounding = backend.xp, (4 * limits(backend, dtype).eps) ** 2
-    variance = backend.clip(backend.add_scaled(variance, -rounding, mean * mean), low=0.0)
+    squares = mean * mean
+    variance = backend.clip(backend.add_scaled(variance, -rounding, squares), low=0.0)
+    is_constant = xp.max(variance) == 0
+    constant = backend.cast(is_constant, variance.dtype)
+    variance = backend.add_scaled(variance, constant, squares)
+    varying = xp.sum(backend.cast(variance > 0, xp.int32), keepdims=True)
     ranked = xp.sort(variance, stable=False)
-    rank = (variance.shape[0] - 1) - xp.sum(
-        backend.cast(variance > 0, xp.int32), keepdims=True
-    ) // 4
-    is_constant = ranked[-1] == 0
-    typical = backend.take_rows(ranked, rank)[0] + backend.cast(is_constant, variance.dtype)
+    typical = backend.take_rows(ranked, (variance.shape[0] - 1) - varying // 4)[0] + constant
     return xp.maximum(variance, typical), typical, is_constant
 
 

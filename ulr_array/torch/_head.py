@@ -141,8 +141,7 @@ class ReducedHead(StateModule):
         self._calls.record(start)
         # Module's own __setattr__ would cost as much as the solve of a small head.
         self.__dict__["_last_step"] = [*start.buffers, features.detach()]
-        if not self._is_told:
-            self._is_told = True
+        self.__dict__["_is_told"] = True
         return loss
 
     def solve_again(

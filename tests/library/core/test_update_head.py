@@ -269,6 +269,13 @@ def test_the_head_follows_a_lasting_change(loss, change):
 
 
 @pytest.mark.parametrize("loss", ["squared", "logistic"])
+@pytest.mark.parametrize("units", [[1e3] + [1] * 7, [1e4] * 8])
+def test_single_rows_in_large_units(loss, units):
+    state = run([(z * units, y) for z, y in stream(1000, rows=1, loss=loss)], loss=loss)[1]
+    assert excess_loss(state, loss, lambda z: z * units) < 1.2
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
 def test_a_freak_gets_an_ordinary_gradient(loss):
     *earlier, (z, y) = stream(30, loss=loss)
     state = run(earlier, loss=loss)[1]
