@@ -77,10 +77,6 @@ class RowLoss:
         expansion = self.expand(backend, x, y)
         return self.value(backend, x, y), expansion.gradient, expansion.product
 
-    def safe_curvature(self, backend: Backend, expansion: Expansion) -> Array:
-        """(m, 1): the curvature, raised where it vanishes on a row that is confidently wrong."""
-        return expansion.curvature
-
 
 class Multinomial(RowLoss):
     """−Σ_c y_c log p_c for p = softmax(x). With t = Σ y_c, which is 1 up to rounding, its
@@ -150,10 +146,6 @@ class Multinomial(RowLoss):
             repair,
         )
 
-    def safe_curvature(self, backend: Backend, expansion: Expansion) -> Array:
-        squares = backend.row_sums(expansion.gradient**2) / (2 * expansion.gradient.shape[-1] - 2)
-        return backend.xp.maximum(expansion.curvature, squares)
-
 
 class Binary(RowLoss):
     """Σ_c −y_c log σ(x_c) − (1 − y_c) log σ(−x_c): one independent label in each column."""
@@ -180,10 +172,6 @@ class Binary(RowLoss):
         gradient = xp.where(x > 0, (1 - y) - unlikely, unlikely - y)
         curvature = backend.row_sums(hessian) / x.shape[-1]
         return Expansion(gradient, lambda v: hessian * v, curvature, hessian)
-
-    def safe_curvature(self, backend: Backend, expansion: Expansion) -> Array:
-        squares = backend.row_sums(expansion.gradient**2) / (2 * expansion.gradient.shape[-1])
-        return backend.xp.maximum(expansion.curvature, squares)
 
 
 @dataclass(frozen=True)
