@@ -55,3 +55,22 @@ def test_few_shot():
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_the_physics_informed_network():
     assert run("physics_informed", 60) < 1e-2
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_nonlinear_poisson_equation():
+    assert run("poisson", 30) < 1e-3
+
+
+def test_the_inverse_problem():
+    with jax.numpy_dtype_promotion("standard"):
+        assert run("inverse_problem", 50) == pytest.approx({"a": 0.05, "b": 0.4}, rel=0.02)
+
+
+def test_forces_improve_a_potential():
+    errors = run("energies_and_forces", 50)
+    assert errors["energies and forces"] < errors["energies"] / 3
+
+
+def test_the_deeponet():
+    assert run("deeponet", 40) < 1e-2

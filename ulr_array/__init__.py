@@ -10,6 +10,7 @@ from ulr_array._backends import Backend, get_backend
 from ulr_array._core.head import Head, Reduced
 from ulr_array._core.losses import Loss
 from ulr_array._core.moments import Moments
+from ulr_array._fits.network import NetworkFit
 from ulr_array._io.storage import load, save
 from ulr_array._online.state import HeadState, init_head
 from ulr_array._online.update import update_head
@@ -26,6 +27,8 @@ from ulr_array._training.model import Model
 from ulr_array._training.optimizers import SGD, Adam
 from ulr_array._training.random_features import RandomFeatures
 from ulr_array._training.run import Evaluation
+from ulr_array._training.second_order.loop import FitStep
+from ulr_array._training.second_order.terms import Term
 
 __version__ = "0.1.0"
 
@@ -38,17 +41,20 @@ __all__ = [
     "Backend",
     "Evaluation",
     "FeatureMap",
+    "FitStep",
     "Head",
     "HeadState",
     "LinearMap",
     "Loss",
     "Model",
     "Moments",
+    "NetworkFit",
     "RandomFeatures",
     "Recipe",
     "Reduced",
     "SGDRun",
     "Selection",
+    "Term",
     "Training",
     "UnreliableWarning",
     "feature_moments",

@@ -8,6 +8,7 @@ from ulr_reference.derivatives import (
     finite_difference_jacobian,
     parameter_gradient,
 )
+from ulr_reference.gauss_newton import gauss_newton_step
 from ulr_reference.objective import reduced_objective
 from ulr_reference.random_features import fourier_features, gaussian_kernel, sgd
 from ulr_reference.records import Head, Reduced
@@ -18,6 +19,7 @@ __all__ = [
     "finite_difference_gradient",
     "finite_difference_jacobian",
     "fourier_features",
+    "gauss_newton_step",
     "gaussian_kernel",
     "parameter_gradient",
     "reduced_objective",

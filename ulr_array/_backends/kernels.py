@@ -144,6 +144,10 @@ class Kernels(Arrays):
                 factors.append(xp.zeros_like(symmetric[task, ...]))
         return self.invertible(xp.reshape(xp.stack(factors), owned.shape))
 
+    def qr_triangle(self, tall: Array) -> Array:
+        """The R of `tall` = QR."""
+        return self.xp.linalg.qr(tall)[1]
+
     def invertible(self, lower: Array) -> tuple[Array, Array]:
         """Replace singular or non-finite triangles by the identity, and say which were kept."""
         xp = self.xp

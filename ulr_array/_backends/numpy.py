@@ -197,6 +197,9 @@ class NumPyBackend(Backend):
     def cholesky(self, owned: Array) -> tuple[Array, Array]:
         return numpy_lapack.cholesky(owned)
 
+    def qr_triangle(self, tall: Array) -> Array:
+        return np.linalg.qr(tall, "r")
+
     def cholesky_solve(self, lower: Array, rhs: Array) -> Array:
         return numpy_lapack.cholesky_solve(lower, rhs)
 

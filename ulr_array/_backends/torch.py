@@ -285,6 +285,9 @@ class TorchBackend(Backend):
         lower, status = torch.linalg.cholesky_ex(owned)
         return lower, (status == 0)[..., None, None]
 
+    def qr_triangle(self, tall: Array) -> Array:
+        return torch.linalg.qr(tall, "reduced" if self.is_tracked(tall) else "r")[1]
+
     def cholesky_solve(self, lower: Array, rhs: Array) -> Array:
         # Unlike torch.cholesky_solve, these never copy the factor or synchronise.
         solve = torch.linalg.solve_triangular

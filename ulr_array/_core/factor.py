@@ -31,5 +31,5 @@ def factorise_by_qr(backend: Backend, x: Array, m: int, ridge: Array | float) ->
     xp, variance = backend.xp, column_variances(backend, x, m)
     roots = safe_sqrt(backend, m * ridge + xp.zeros_like(variance))
     stacked = xp.concat([x, xpx.create_diagonal(roots[..., 0], xp=xp)], axis=-2)
-    lower, succeeded = backend.invertible(xp.linalg.qr(stacked)[1].mT / m**0.5)
+    lower, succeeded = backend.invertible(backend.qr_triangle(stacked).mT / m**0.5)
     return Factor(partial(backend.cholesky_solve, lower), variance, ridge, succeeded, False)

@@ -1,7 +1,19 @@
-"""ULR for torch: a module that replaces the last linear layer and its loss, and functions."""
+"""ULR for torch: a module that replaces the last linear layer and its loss, and whole fits."""
 
+from ulr_array._training.second_order.terms import Term
+from ulr_array.torch._fit import fit_network, fit_residuals
 from ulr_array.torch._functional import reduced_loss, solve_head
+from ulr_array.torch._gauss_newton import GaussNewton
 from ulr_array.torch._head import ReducedHead
 from ulr_array.torch._refit import refit
 
-__all__ = ["ReducedHead", "reduced_loss", "refit", "solve_head"]
+__all__ = [
+    "GaussNewton",
+    "ReducedHead",
+    "Term",
+    "fit_network",
+    "fit_residuals",
+    "reduced_loss",
+    "refit",
+    "solve_head",
+]

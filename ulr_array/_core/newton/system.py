@@ -15,21 +15,13 @@ directions whose rows sum to zero.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ulr_array._backends import Array, Backend
+from ulr_array._core.conjugate_gradients import conjugate_gradients
 from ulr_array._core.dtypes import limits
 from ulr_array._core.factor import Factor
 from ulr_array._core.newton.hessian import Hessian
 from ulr_array._core.ridge import factorise
-
-
-class _State(NamedTuple):
-    solution: Array
-    residual: Array
-    direction: Array
-    progress: Array  # rᵀM⁻¹r; zero once a task has finished
-    length: Array  # of the last step
 
 
 @dataclass(frozen=True)
@@ -66,43 +58,15 @@ class System:
         return self.project(solved.mT if by_class else solved)
 
     def solve(self, rhs: Array, tolerance: Array | float, limit: int, may_read: bool) -> Array:
-        """Stop at a relative residual of `tolerance`. The caller must check the true residual."""
-        backend, xp, tiny = self.backend, self.backend.xp, limits(self.backend, rhs.dtype).tiny
-        rhs = self.project(rhs)
-        first = self.precondition(rhs)
-        start = backend.inner(rhs, first)
-        goal, zero = tolerance**2 * start, xp.zeros_like(start)
-
-        def search(state: _State) -> tuple[Array, Array]:
-            image = self.product(state.direction)
-            curvature = backend.inner(state.direction, image)
-            return xp.where(curvature > 0, state.progress / curvature, zero), image
-
-        def step(state: _State) -> _State:
-            length, image = search(state)
-            residual = backend.subtract_scaled(state.residual, length, image)
-            scaled = self.precondition(residual)
-            progress = backend.inner(residual, scaled)
-            progress = xp.where(progress > goal, progress, zero)
-            kept = progress / backend.clip(state.progress, low=tiny)
-            solution = backend.add_scaled(state.solution, length, state.direction)
-            return _State(
-                solution,
-                residual,
-                backend.add_scaled(scaled, kept, state.direction),
-                progress,
-                length,
-            )
-
-        def unfinished(state: _State) -> Array:
-            return (state.progress > 0) & (state.length > 0)
-
-        state = _State(xp.zeros_like(first), rhs, first, start, start)
-        if may_read or backend.compiles:
-            return backend.iterate(step, state, unfinished, limit, may_read).solution
-        # The last of a fixed number of iterations needs no next direction.
-        state = backend.iterate(step, state, unfinished, limit - 1, may_read)
-        return backend.add_scaled(state.solution, search(state)[0], state.direction)
+        return conjugate_gradients(
+            self.backend,
+            self.product,
+            self.precondition,
+            self.project(rhs),
+            tolerance,
+            limit,
+            may_read,
+        )
 
 
 def build_system(

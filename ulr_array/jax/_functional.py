@@ -1,4 +1,4 @@
-"""ULR for JAX: a loss and a head to differentiate, and the stateful head."""
+"""A loss and a head for JAX to differentiate."""
 
 from typing import Any
 
@@ -9,10 +9,6 @@ from ulr_array._api.differentiable import check_keywords, solve_or_nan
 from ulr_array._backends import Array
 from ulr_array._backends.jax import split_arrays
 from ulr_array._core.head import Head
-from ulr_array._online.state import init_head
-from ulr_array._online.update import update_head
-
-__all__ = ["init_head", "reduced_loss", "solve_head", "update_head"]
 
 
 def _is_moving(tangent: Any) -> bool:

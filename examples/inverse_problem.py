@@ -1,0 +1,54 @@
+"""Find a rod's diffusivity and its loss of heat from 60 noisy temperatures, in JAX.
+
+The temperature obeys uₜ = a·uₓₓ − b·u, and is zero at both ends. Its start is not known.
+"""
+
+import argparse
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ulr_array.jax import fit_residuals
+
+DIFFUSIVITY, COOLING = 0.05, 0.4
+
+
+def temperature(points: Any) -> Any:
+    (x, t), waves = points.T, np.pi * np.array([[1], [2]])
+    return (np.sin(waves * x) * np.exp(-(DIFFUSIVITY * waves**2 + COOLING) * t)).sum(0)
+
+
+def features(layers: Any, x: Any) -> Any:
+    for weight, bias in layers:
+        x = jnp.tanh(x @ weight + bias)
+    return x
+
+
+def heat(u: Any, point: Any, *, a: Any, b: Any) -> Any:
+    return jax.jacfwd(u)(point)[0, 1] - a * jax.hessian(u)(point)[0, 0, 0] + b * u(point)[0]
+
+
+def measurement(u: Any, point: Any, value: Any) -> Any:
+    return u(point) - value
+
+
+def main(steps: int) -> dict[str, float]:
+    rng = np.random.default_rng(0)
+    layers = [(rng.normal(size=(n, 16)) / n**0.5, rng.normal(size=16) / 2) for n in (2, 16)]
+    sensors, ends = rng.random((60, 2)), np.c_[np.arange(100) % 2, rng.random(100)]
+    terms = [
+        (heat, lambda: rng.random((600, 2))),  # new points every few steps
+        (measurement, sensors, temperature(sensors) + 1e-3 * rng.normal(size=60)),
+        (measurement, ends, np.zeros(100)),
+    ]
+    with jax.enable_x64():
+        fit = fit_residuals((features, layers), terms, unknowns={"a": 0.2, "b": 0.0}, steps=steps)
+    return {name: float(value) for name, value in fit.unknowns.items()}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=80)
+    print(f"Found {main(parser.parse_args().steps)}; the truth is {DIFFUSIVITY} and {COOLING}.")

@@ -1,0 +1,1 @@
+"""The damped Gauss–Newton step on the reduced objective."""

@@ -1,0 +1,1 @@
+"""What the front doors for second-order fits share: results, progress and plots."""

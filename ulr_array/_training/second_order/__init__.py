@@ -1,0 +1,1 @@
+"""Fitting a network by Gauss–Newton steps. A front door supplies the derivatives."""

@@ -1,0 +1,77 @@
+"""The Gauss–Newton step in Optax's convention."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ulr_array._backends import Array, backend_of
+from ulr_array._core.head import Head
+from ulr_array._training.second_order.descent import FIRST_DAMPING
+from ulr_array._training.second_order.own_loop import GaussNewtonState, Stepper, batch_step
+from ulr_array.jax._body import framework_of
+from ulr_array.jax._jacobian import TracedTerm
+
+
+class Optimizer(NamedTuple):
+    init: Callable[[Any], GaussNewtonState]
+    update: Callable[..., tuple[Any, GaussNewtonState]]
+
+
+def _parts(params: Any) -> tuple[Any, Head, dict[str, Array]]:
+    if not (isinstance(params, tuple) and len(params) in (2, 3) and isinstance(params[1], Head)):
+        raise TypeError(
+            "params must be a tuple (body's params, ulr.Head), with a dict of unknowns third"
+        )
+    if params[1].weight.ndim != 2:
+        raise ValueError(f"the head's weight has shape {params[1].weight.shape}; it needs (d, k)")
+    return params[0], params[1], dict(sorted(dict(*params[2:]).items()))
+
+
+def gauss_newton(apply: Callable[[Any, Array], Array]) -> Optimizer:
+    """An optimiser that trains `head.predict(apply(body, x))` by least squares, with no rate.
+
+    Its `params` are `(body, head)` or `(body, head, unknowns)`: any pytree, a `ulr.Head`, and a
+    dict of arrays. `update(None, state, params, x=x, y=y)`, or with `terms=`, returns the updates
+    to add and the next state, whose `loss` is the batch's after the step. Put it under `jax.jit`.
+    A step fits the batch closely, so give it all the data, or large batches with little noise.
+    """
+
+    def init(params: Any) -> GaussNewtonState:
+        _parts(params)
+        size = sum(x.size for x in jax.tree.leaves(params) if jnp.issubdtype(x.dtype, jnp.floating))
+        dtype = jax.dtypes.canonicalize_dtype(float)
+        return GaussNewtonState(
+            jnp.full((), FIRST_DAMPING, dtype),
+            jnp.zeros((size, 1), dtype),
+            jnp.full((), jnp.inf, dtype),
+        )
+
+    def update(
+        grads: Any,
+        state: GaussNewtonState,
+        params: Any,
+        *,
+        x: Any = None,
+        y: Any = None,
+        terms: Any = None,
+    ) -> tuple[Any, GaussNewtonState]:
+        body, head, unknowns = _parts(params)
+        backend = backend_of({"head.weight": head.weight})
+        framework, rebuild = framework_of(jax.tree_util.Partial(apply, body), backend, TracedTerm)
+        given = [*framework.parameters, *unknowns.values(), head.weight, head.bias]
+        with backend.full_precision(), jax.numpy_rank_promotion("allow"):
+            stepper = Stepper(framework, head.weight.shape[1], unknowns)
+            descent, vector, batches = stepper.prepare(given, x, y, terms)
+            moved, state = batch_step(descent, vector, batches, state)
+        *others, weight, bias = descent.network.split(moved - vector)
+        count = len(framework.parameters)
+        (changes,) = rebuild(others[:count]).args
+        changes = jax.tree.map(
+            lambda x: x if jnp.issubdtype(x.dtype, jnp.floating) else jnp.zeros_like(x), changes
+        )
+        updates = changes, Head(weight, bias), dict(zip(unknowns, others[count:], strict=True))
+        return updates[: len(params)], state
+
+    return Optimizer(init, update)

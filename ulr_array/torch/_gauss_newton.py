@@ -1,0 +1,71 @@
+"""The Gauss–Newton step as a torch optimiser."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ulr_array._training.second_order.descent import FIRST_DAMPING
+from ulr_array._training.second_order.own_loop import GaussNewtonState, Stepper, batch_step
+from ulr_array._training.second_order.terms import check_finite
+from ulr_array.torch._body import framework_of, trainable, write
+
+
+class GaussNewton(torch.optim.Optimizer):  # type: ignore[misc]
+    """Trains `head(body(x))` by least squares, in your own loop. It has no learning rate.
+
+    A step fits the batch closely, so give it all the data, or large batches of data with little
+    noise. It uses no `.grad`. Each residual is traced once, so keep the same functions.
+
+    Args:
+        body: A module from (n, inputs) to (n, d) features.
+        head: The last layer, with a bias. Each step solves for it.
+        unknowns: Tensors to fit too, by the names under which the residuals take them.
+    """
+
+    def __init__(
+        self, body: nn.Module, head: nn.Linear, unknowns: Mapping[str, Tensor] | None = None
+    ) -> None:
+        if not isinstance(head, nn.Linear) or head.bias is None:
+            raise TypeError(f"head must be an nn.Linear with a bias; got {head!r}")
+        unknowns = dict(unknowns or {})
+        parameters = [*trainable(body).values(), *unknowns.values(), head.weight, head.bias]
+        super().__init__(parameters, {"damping": FIRST_DAMPING})
+        starts = {name: x.detach().clone() for name, x in unknowns.items()}
+        self._stepper = Stepper(framework_of(body), head.out_features, starts)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.param_groups:
+            raise ValueError("GaussNewton has one group of parameters; pass others as unknowns")
+        super().add_param_group(param_group)
+
+    def step(self, batch: Any, y: Tensor | None = None) -> Tensor:
+        """Take a step, and return the batch's loss after it.
+
+        Call it as `step(x, y)`, as `step(terms)` with the terms of `fit_residuals`, or with a
+        closure that returns `(x, y)` or the terms.
+        """
+        if callable(batch):
+            batch = batch()
+            batch, y = batch if isinstance(batch[0], Tensor) else (batch, None)
+        (group,), backend = self.param_groups, self._stepper.framework.backend
+        parameters = [x.detach() for x in group["params"]]
+        parameters[-2] = parameters[-2].T
+        given = (None, None, batch) if y is None else (batch, y, None)
+        with backend.full_precision():
+            descent, x, batches = self._stepper.prepare(parameters, *given)
+            # One flat column, as L-BFGS keeps its history with the first parameter.
+            saved = self.state[group["params"][0]]
+            last_change = saved["last_change"].to(x.dtype) if saved else torch.zeros_like(x)
+            state = GaussNewtonState(x.new_tensor(group["damping"]), last_change, None)
+            moved, state = batch_step(descent, x, batches, state)
+        if not state.loss.isfinite():
+            for each, r in zip(batches, descent.network.residuals(x, batches), strict=True):
+                check_finite(backend, f"the residual of term {each.term}", r, each.rows[0])
+        write(parameters, descent.network.split(moved))
+        group["damping"], saved["last_change"] = (
+            float(state.damping),
+            state.last_change.to(parameters[0].dtype),
+        )
+        return state.loss

@@ -1,0 +1,1 @@
+"""Gauss–Newton fits beside other optimisers, at equal wall time."""
