@@ -74,3 +74,14 @@ def test_forces_improve_a_potential():
 
 def test_the_deeponet():
     assert run("deeponet", 40) < 1e-2
+
+
+def test_many_decays(tmp_path):
+    assert (
+        0.93 < importlib.import_module("examples.separable").main(2000, tmp_path / "a.png") < 0.97
+    )
+
+
+def test_the_global_fit(tmp_path):
+    errors = importlib.import_module("examples.global_fit").main(60, tmp_path / "a.png")
+    assert abs(errors).max() < 3

@@ -39,7 +39,9 @@ def describe(path, thing):
     yield path + ("" if issubclass(thing, BaseException) else signature(thing))
     for name in members(thing):
         member = getattr(thing, name, None)
-        yield f"{path}.{name}" + (signature(member) if inspect.isroutine(member) else "")
+        yield f"{path}.{name}" + (
+            signature(member) if inspect.isroutine(member) and callable(member) else ""
+        )
 
 
 def commands(parser):

@@ -11,6 +11,8 @@ from ulr_array._core.head import Head, Reduced
 from ulr_array._core.losses import Loss
 from ulr_array._core.moments import Moments
 from ulr_array._fits.network import NetworkFit
+from ulr_array._fits.separable import fit_separable
+from ulr_array._fits.separable_fit import SeparableFit
 from ulr_array._io.storage import load, save
 from ulr_array._online.state import HeadState, init_head
 from ulr_array._online.update import update_head
@@ -54,11 +56,13 @@ __all__ = [
     "Reduced",
     "SGDRun",
     "Selection",
+    "SeparableFit",
     "Term",
     "Training",
     "UnreliableWarning",
     "feature_moments",
     "fit_head",
+    "fit_separable",
     "get_backend",
     "init_head",
     "load",

@@ -1,7 +1,7 @@
 """JAX, eager or under its transformations."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -31,6 +31,14 @@ def split_arrays(tree: Any) -> tuple[list[Array], Callable[[Any], Any]]:
         return structure.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)])
 
     return [leaves[i] for i in places], rebuild
+
+
+def in_chunks(compiled: Callable[..., Any], rows: Sequence[Array], size: int) -> Any:
+    """A function of NumPy rows, called on one number of them, so that it compiles only once."""
+    n = len(rows[0])
+    numbers = np.minimum(np.arange(-(-n // size) * size), n - 1).reshape(-1, size)
+    results = [compiled(*(x[chunk] for x in rows)) for chunk in numbers]
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:n], *results)
 
 
 def _sharded_automatically(function: Callable[..., Result], arrays: Any) -> Result:

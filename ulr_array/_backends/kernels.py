@@ -91,6 +91,28 @@ class Kernels(Arrays):
     def take_rows(self, x: Array, indices: Array) -> Array:
         return self.xp.take(x, indices, axis=0)
 
+    def with_rows(self, x: Array, indices: Array, rows: Array) -> Array:
+        """A copy of `x` with other rows at these indices, which rise and are not empty."""
+        xp = self.xp
+        every = xp.arange(x.shape[0], device=self.device)
+        places = xp.minimum(
+            xp.searchsorted(indices, every), xp.full_like(every, indices.shape[0] - 1)
+        )
+        is_new = xp.reshape(self.take_rows(indices, places) == every, (-1,) + (1,) * (x.ndim - 1))
+        return xp.where(is_new, self.take_rows(rows, places), x)
+
+    def contiguous(self, x: Array) -> Array:
+        """`x`, stored by rows."""
+        return self.xp.reshape(self.xp.reshape(x, (-1,)), x.shape)
+
+    def multiples(self, weights: Array, vectors: Array) -> Array:
+        """Weights (k, n) times vectors (n, m), as (k, n, m)."""
+        return weights[..., None] * vectors
+
+    def combine(self, vectors: Array, weights: Array) -> Array:
+        """The sum over d of vectors (p, d, n, m) times weights (d, n), as a new array."""
+        return self.xp.sum(vectors * weights[..., None], axis=1)
+
     def column_means(self, x: Array) -> Array:
         return self.xp.mean(x, axis=-2, keepdims=True)
 

@@ -117,6 +117,9 @@ class NumPyBackend(Backend):
     def select(self, condition: Array, x: Array, y: Array) -> Array:
         return x if condition else y
 
+    def unless_true(self, condition: Array, x: Array, otherwise: float) -> Array:
+        return np.where(condition, x, x.dtype.type(otherwise))
+
     def clip(self, x: Array, low: float | None = None, high: float | None = None) -> Array:
         if isinstance(x, np.float64):  # on which a ufunc takes ten times as long. NaN stays
             x = x if low is None else max(x, np.float64(low))
@@ -157,6 +160,12 @@ class NumPyBackend(Backend):
 
     def take_rows(self, x: Array, indices: Array) -> Array:
         return np.asarray(x)[indices]  # `take` would first copy a whole array that is not C-ordered
+
+    def multiples(self, weights: Array, vectors: Array) -> Array:
+        return np.einsum("kn,nm->knm", weights, vectors)  # broadcasting short rows is slower
+
+    def combine(self, vectors: Array, weights: Array) -> Array:
+        return np.einsum("pdnm,dn->pnm", vectors, weights)
 
     def column_dots(self, x: Array, y: Array) -> Array:
         if x.size <= _FEW_ENTRIES:

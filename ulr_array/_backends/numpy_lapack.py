@@ -15,6 +15,7 @@ _TRSM = {"f": blas.strsm, "d": blas.dtrsm}
 
 # Above this many operations a factorisation gains more from threads than their spinning costs.
 _WORTH_THREADS = 4e9
+_SMALL = 16
 
 
 def _call(operations: float, function: Callable[..., Result], *arrays: Any) -> Result:
@@ -34,7 +35,37 @@ def _factor(matrix: Array) -> Any:
     return not _POTRF[matrix.dtype.char](*_by_columns(matrix), clean=False, overwrite_a=True)[1]
 
 
+def _are_many_and_small(matrices: Array) -> bool:
+    """Then a loop over their rows is faster than one over the matrices."""
+    n = matrices.shape[-1]
+    return bool(matrices.ndim == 3 and n <= _SMALL and len(matrices) > 2 * n)
+
+
+def _factor_together(matrices: Array) -> tuple[Array, Array]:
+    lower = matrices.transpose(1, 2, 0).copy()
+    with np.errstate(all="ignore"):
+        for j in range(len(lower)):
+            lower[j:, j] -= np.einsum("ikn,kn->in", lower[j:, :j], lower[j, :j])
+            lower[j:, j] /= np.sqrt(lower[j, j])
+    lower = lower.transpose(2, 0, 1)
+    return lower, np.all(lower.diagonal(0, 1, 2) > 0, axis=1)[:, None, None]
+
+
+def _solve_together(lower: Array, rhs: Array) -> Array:
+    lower, x = lower.transpose(1, 2, 0), rhs.transpose(1, 2, 0).astype(lower.dtype, order="C")
+    with np.errstate(all="ignore"):
+        for j in range(len(x)):
+            x[j] /= lower[j, j]
+            x[j + 1 :] -= lower[j + 1 :, j, None] * x[j]
+        for j in reversed(range(len(x))):
+            x[j] /= lower[j, j]
+            x[:j] -= lower[j, :j, None] * x[j]
+    return x.transpose(2, 0, 1)
+
+
 def cholesky(owned: Array) -> tuple[Array, Array]:
+    if _are_many_and_small(owned):
+        return _factor_together(owned)
     in_place = owned.flags.c_contiguous or owned.mT.flags.c_contiguous
     lower = owned if in_place else owned.copy()
     return lower, np.array(_call(lower.shape[-1] ** 3 / 3, _factor, lower))[..., None, None]
@@ -55,4 +86,6 @@ def _solve(lower: Array, rhs: Array) -> Array:
 
 
 def cholesky_solve(lower: Array, rhs: Array) -> Array:
+    if _are_many_and_small(lower) and rhs.shape[-1] <= _SMALL:
+        return _solve_together(lower, rhs)
     return _call(2 * lower.shape[-1] ** 2 * rhs.shape[-1], _solve, lower, rhs)

@@ -31,5 +31,10 @@ def factorise_by_qr(backend: Backend, x: Array, m: int, ridge: Array | float) ->
     xp, variance = backend.xp, column_variances(backend, x, m)
     roots = safe_sqrt(backend, m * ridge + xp.zeros_like(variance))
     stacked = xp.concat([x, xpx.create_diagonal(roots[..., 0], xp=xp)], axis=-2)
-    lower, succeeded = backend.invertible(backend.qr_triangle(stacked).mT / m**0.5)
+    return factor_of_triangle(backend, backend.qr_triangle(stacked) / m**0.5, variance, ridge)
+
+
+def factor_of_triangle(backend: Backend, R: Array, variance: Array, ridge: Array | float) -> Factor:
+    """For H = RᵀR."""
+    lower, succeeded = backend.invertible(R.mT)
     return Factor(partial(backend.cholesky_solve, lower), variance, ridge, succeeded, False)

@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import Literal, primitives
 
 from ulr_array._backends import Array
+from ulr_array._backends.jax import in_chunks
 from ulr_array._core.gauss_newton.jacobian import Block
 
 _CHUNK = 256  # points. One fixed size is compiled once, however the sample grows
@@ -148,7 +149,7 @@ class CompiledTerm:
 
     def values(self, parameters: Sequence[Array], rows: Sequence[Array]) -> Array:
         placed = jax.device_put(parameters)
-        return _in_chunks(lambda *rows: self._values(placed, rows), rows)
+        return in_chunks(lambda *rows: self._values(placed, rows), rows, _CHUNK)
 
     def linearise(
         self,
@@ -160,14 +161,7 @@ class CompiledTerm:
         placed, q = jax.device_put(parameters), self.width
         if mix is None:
             mix = np.broadcast_to(np.eye(q, dtype=parameters[0].dtype), (len(rows[0]), q, q))
-        found: tuple[Array, list[Block]] = _in_chunks(
-            lambda mix, *rows: self._linearise(placed, rows, wanted, mix), [mix, *rows]
+        found: tuple[Array, list[Block]] = in_chunks(
+            lambda mix, *rows: self._linearise(placed, rows, wanted, mix), [mix, *rows], _CHUNK
         )
         return found
-
-
-def _in_chunks(function: Callable[..., Any], rows: Sequence[Array]) -> Any:
-    n = len(rows[0])
-    numbers = np.minimum(np.arange(-(-n // _CHUNK) * _CHUNK), n - 1).reshape(-1, _CHUNK)
-    results = [function(*(x[chunk] for x in rows)) for chunk in numbers]
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[:n], *results)

@@ -233,7 +233,7 @@ ENTRANTS: dict[str, tuple[Callable[..., Curve], tuple[Any, ...]]] = {
     "L-BFGS": (lbfgs, (100,)),
     # Its own work takes most of a step on a CPU, so a larger batch is nearly free.
     "SOAP": (partial(_first_order, _soap, 2048), (3e-3, 1e-2, 3e-2)),
-    "torch-levenberg-marquardt": (levenberg_marquardt, (512, 1024, 2048)),
+    "torch-levenberg-marquardt": (levenberg_marquardt, (256, 512, 1024, 2048)),
     "self-scaled Broyden": (broyden, (1, 3)),
     PLAIN: (partial(ours, eliminate=False), (None,)),
     OURS: (ours, (None,)),

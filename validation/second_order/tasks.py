@@ -1,5 +1,6 @@
 """The functions and equations of the race, each with its network, all in float64."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -37,8 +38,8 @@ def _cube(*shape: int) -> Tensor:
     return 2 * torch.rand(*shape, dtype=torch.float64) - 1
 
 
-def _body(inputs: int, width: int, depth: int, gain: float = 1.0) -> nn.Sequential:
-    layers = [nn.Linear(width if i else inputs, width, dtype=torch.float64) for i in range(depth)]
+def _body(*widths: int, gain: float = 1.0) -> nn.Sequential:
+    layers = [nn.Linear(*pair, dtype=torch.float64) for pair in itertools.pairwise(widths)]
     body = nn.Sequential(*(module for layer in layers for module in (layer, nn.Tanh())))
     for parameter in body.parameters():
         parameter.data *= gain
@@ -63,7 +64,7 @@ def smooth(x: Tensor) -> Tensor:
 def _regression(function: Callable[[Tensor], Tensor], inputs: int, n: int, noise: float) -> Task:
     x, test = _cube(n, inputs), _cube(4000, inputs)
     y = function(x) + noise * torch.randn(n, dtype=torch.float64)
-    return Task(_body(inputs, 32, 3), x, y, None, test, function(test))
+    return Task(_body(inputs, 32, 32, 32), x, y, None, test, function(test))
 
 
 def _elliptic(cubic: float) -> Task:
@@ -82,7 +83,7 @@ def _elliptic(cubic: float) -> Task:
     inside, edge, test = _cube(4000, 2), _cube(1000, 2), _cube(4000, 2)
     edge[::2, 0], edge[1::2, 1] = edge[::2, 0].sign(), edge[1::2, 1].sign()
     equation = Equation(residual, inside, -_FORCE * waves(inside) - cubic * exact(inside) ** 3)
-    return Task(_body(2, 32, 2, gain=2.5), edge, exact(edge), equation, test, exact(test))
+    return Task(_body(2, 24, 96, gain=2.5), edge, exact(edge), equation, test, exact(test))
 
 
 def cole_hopf(points: Tensor) -> Tensor:
@@ -107,7 +108,7 @@ def _burgers() -> Task:
     edge[::2, 1], edge[1::2, 0] = 0, edge[1::2, 0].sign()
     equation = Equation(residual, inside, 0 * inside[:, 0])
     values = -torch.sin(math.pi * edge[:, 0])
-    return Task(_body(2, 16, 4, gain=2.5), edge, values, equation, test, cole_hopf(test))
+    return Task(_body(2, 16, 16, 16, 16, gain=2.5), edge, values, equation, test, cole_hopf(test))
 
 
 TASKS: dict[str, tuple[float, Callable[[], Task]]] = {  # with the seconds for each run
@@ -115,8 +116,8 @@ TASKS: dict[str, tuple[float, Callable[[], Task]]] = {  # with the seconds for e
     "smooth 5-D": (10, lambda: _regression(smooth, 5, 16384, 0)),
     "noisy 5-D": (10, lambda: _regression(smooth, 5, 16384, 0.05)),
     "Burgers": (60, _burgers),
-    "Poisson": (40, lambda: _elliptic(0)),
-    "nonlinear elliptic": (40, lambda: _elliptic(30)),
+    "Poisson": (30, lambda: _elliptic(0)),
+    "nonlinear elliptic": (30, lambda: _elliptic(30)),
 }
 
 

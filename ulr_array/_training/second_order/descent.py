@@ -67,7 +67,7 @@ class Descent:
     ) -> Strengths:
         """`damping` is over the loss, and `reach` is tr(AᵀA) in units of the spread."""
         backend, xp, network = self.backend, self.backend.xp, self.network
-        # Rounding the features adds about ε²·tr(AᵀA)·‖w‖² to the loss, so the ridge is at least that.
+        # Rounding the features adds about ε²·tr(AᵀA)·‖w‖² to the loss: the least ridge.
         rounding = limits(backend, network.framework.dtype).eps ** 2 * reach
         least = _RESOLUTION * limits(backend, network.dtype).eps * reach + rounding
         mu = backend.clip(damping * loss, limits(backend, network.dtype).tiny ** 0.5)

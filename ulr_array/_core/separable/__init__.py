@@ -1,0 +1,1 @@
+"""Variable projection for many small curves at once."""

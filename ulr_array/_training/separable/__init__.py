@@ -1,0 +1,1 @@
+"""Fitting curves that are linear in some of their parameters."""

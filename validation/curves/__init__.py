@@ -1,0 +1,1 @@
+"""`fit_separable` on NIST's problems, beside its peers, and under simulation."""
