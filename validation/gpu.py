@@ -56,6 +56,9 @@ def stages(data: Path | None, folder: Path) -> dict[str, Stage]:
         found[f"stress-{library}"] = Stage(
             [*pytest, *stress, "-k", _SELECTORS.get(name, name)], (name,)
         )
+    for library, name in libraries.items():
+        million = ["-m", "validation.curves", "million", "--backend", name]
+        found[f"curves-{library}"] = Stage(million, (name,))
     # These reach the machine's own releases of torch and JAX, through their CPU paths.
     others = "not cuda and not gpu and not cupy"
     found["tests-cpu"] = Stage([*pytest, "tests/library", "-k", f"{others} and not jax"])

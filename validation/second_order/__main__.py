@@ -70,7 +70,7 @@ def plot(results: Results, path: Path) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> Results:
     parser = argparse.ArgumentParser(prog="python -m validation.second_order", description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS)[:-1])
     parser.add_argument("--entrants", nargs="+", choices=ENTRANTS, default=list(ENTRANTS))
     parser.add_argument("--seconds", type=float, help="for each run, in place of the task's own")
     parser.add_argument("--seeds", type=int, default=3)

@@ -95,29 +95,30 @@ def cole_hopf(points: Tensor) -> Tensor:
     return -(weights * torch.sin(angles)).sum(1)
 
 
-def _burgers() -> Task:
+def _burgers(width: int, n: int) -> Task:
     """uₜ + uuₓ = νuₓₓ for |x| < 1 and 0 < t < 1. A shock 0.01 wide forms at x = 0."""
 
     def residual(u: Any, first: Any, second: Any, source: Any) -> Any:
         return first[1] + u * first[0] - VISCOSITY * second[0]
 
-    inside, edge, test = _cube(6000, 2), _cube(1000, 2), _cube(4000, 2)
+    inside, edge, test = _cube(n, 2), _cube(n // 6, 2), _cube(4000, 2)
     for points in (inside, edge, test):
         points[:, 1] = (points[:, 1] + 1) / 2
-    inside[:2000, 0] *= 0.05
+    inside[: n // 3, 0] *= 0.05
     edge[::2, 1], edge[1::2, 0] = 0, edge[1::2, 0].sign()
     equation = Equation(residual, inside, 0 * inside[:, 0])
     values = -torch.sin(math.pi * edge[:, 0])
-    return Task(_body(2, 16, 16, 16, 16, gain=2.5), edge, values, equation, test, cole_hopf(test))
+    return Task(_body(2, *[width] * 4, gain=2.5), edge, values, equation, test, cole_hopf(test))
 
 
 TASKS: dict[str, tuple[float, Callable[[], Task]]] = {  # with the seconds for each run
     "Franke": (10, lambda: _regression(franke, 2, 4096, 0)),
     "smooth 5-D": (10, lambda: _regression(smooth, 5, 16384, 0)),
     "noisy 5-D": (10, lambda: _regression(smooth, 5, 16384, 0.05)),
-    "Burgers": (60, _burgers),
+    "Burgers": (60, lambda: _burgers(16, 6000)),
     "Poisson": (30, lambda: _elliptic(0)),
     "nonlinear elliptic": (30, lambda: _elliptic(30)),
+    "long Burgers": (600, lambda: _burgers(22, 12000)),
 }
 
 

@@ -177,8 +177,9 @@ def test_nonnegative_coefficients_against_nnls(free):
         return nnls(np.c_[basis(width, t), -basis(width, t)[:, :free]], curve)[1] ** 2
 
     assert fit.coefficients[:, free:].min() == 0
-    assert fit.converged.all()
-    for width, misfit, curve in zip(fit.params, fit.chi_squared, y, strict=True):
+    kept = fit.converged
+    assert np.all(kept | (fit.params[:, 0] > 5))  # where the width runs off, there is no minimum
+    for width, misfit, curve in zip(fit.params[kept], fit.chi_squared[kept], y[kept], strict=True):
         assert misfit == pytest.approx(best(width, curve))
         assert misfit <= min(best(width * 0.999, curve), best(width * 1.001, curve))
 

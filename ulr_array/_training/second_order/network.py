@@ -12,6 +12,7 @@ from ulr_array._core.gauss_newton.jacobian import Block, stacked
 from ulr_array._training.second_order.terms import Rows, Term, check_residual, unknowns_of
 
 _MOST_POINTS = 2048  # in one evaluation on a CPU, beyond which its arrays leave the cache
+_TRACED = "It is traced, so it must choose between values with `where`, and not with `if`."
 _COPIES = 12  # of a row's factors, which is about what differentiating it holds
 
 
@@ -110,7 +111,7 @@ class Network:
             def u(point: Array) -> Array:
                 return (self._features(parameters[:count], point)[None, :] @ weight)[0, :] + bias
 
-            with _noting(f"This was raised by the residual of {name}, at point 0."):
+            with _noting(f"This was raised by the residual of {name}, at point 0. {_TRACED}"):
                 residual = term.residual(u, *row, **{key: unknowns[key] for key in taken})
             if not hasattr(residual, "shape"):
                 raise TypeError(
