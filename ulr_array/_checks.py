@@ -50,3 +50,22 @@ def check_strength(name: str, value: Any) -> Array | float:
 def check_shape(name: str, x: Array, needed: tuple[int, ...], why: str) -> None:
     if tuple(x.shape) != needed:
         raise ValueError(f"{name} has shape {tuple(x.shape)}; it needs {needed}, {why}")
+
+
+def check_axis(feature_dim: Any, ndim: int) -> int:
+    if check_count("feature_dim", feature_dim, -ndim) >= ndim:
+        raise ValueError(f"feature_dim is {feature_dim}, but features has {ndim} axes")
+    return int(feature_dim)
+
+
+def check_factors(name: str, value: Any, k: int) -> tuple[float, ...]:
+    """One weight for each of k outputs, read on the host. A lone `pos_weight` serves them all."""
+    given = value.tolist() if hasattr(value, "tolist") else value
+    is_sequence = isinstance(given, list | tuple)
+    if name == "pos_weight" and (not is_sequence or len(given) == 1):
+        given = list(given) * k if is_sequence else [given] * k
+    elif not is_sequence:
+        raise TypeError(f"{name} must be an array or a list of {k} numbers; got {value!r}")
+    if len(given) != k:
+        raise ValueError(f"{name} has {len(given)} entries; it needs {k}, one for each output")
+    return tuple(check_amount(name, x) for x in given)

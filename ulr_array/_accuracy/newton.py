@@ -11,9 +11,10 @@ from ulr_array._backends import Backend, DType
 from ulr_array._checks import check_amount, check_count, check_flag
 from ulr_array._core.batch import Batch, BatchSpec
 from ulr_array._core.dtypes import is_float
-from ulr_array._core.losses import Binary, Custom, RowLoss
-from ulr_array._core.newton.design import build_design, split_head
+from ulr_array._core.losses import Custom, RowLoss
+from ulr_array._core.newton.design import split_head
 from ulr_array._core.newton.hessian import LARGEST_DENSE, blocks_pay
+from ulr_array._core.newton.setting import build_design
 from ulr_array._core.newton.step import NewtonConfig, newton_step, value_at
 
 NEWTON_SOLVERS = ("auto", "dense", "cg")
@@ -95,7 +96,7 @@ def _plan(
         limit = options.max_iterations or limit
         if preconditioner == "dense":
             limit = 2 if is_widened and not stops_early else _DENSE_LIMIT
-            if isinstance(options.loss, Binary):  # whose labels are independent
+            if options.loss.is_separable:
                 preconditioner = "blocks"
         return NewtonConfig(
             spec, dtype, options.loss, damping, preconditioner, tolerance, limit, probes, checked

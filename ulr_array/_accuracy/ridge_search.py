@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ulr_array._accuracy.fallback import warn
-from ulr_array._backends import Backend
+from ulr_array._backends import Array, Backend
 from ulr_array._core.dtypes import limits
 from ulr_array._core.ridge_path import DualPath, PrimalPath, Score, least_plain_ridge
 
@@ -24,7 +24,18 @@ def _least(scores: list[Score]) -> int:
     )
 
 
-def _search(backend: Backend, path: PrimalPath | DualPath) -> tuple[list[float], list[Score], bool]:
+def _any_is_falling(backend: Backend, scores: list[Score], decade: int) -> bool:
+    """Whether any output's score is least at the first ridge, and still falls there."""
+    if any(x.by_output is None for x in scores):
+        return False
+    xp, table = backend.xp, backend.xp.stack([x.by_output for x in scores])
+    is_lowest = table[0, :] <= xp.min(table, axis=0)
+    return backend.anywhere(is_lowest & (table[0, :] < _STILL_FALLING * table[decade, :]))
+
+
+def _search(
+    backend: Backend, path: PrimalPath | DualPath, per_target: bool
+) -> tuple[list[float], list[Score], bool]:
     """The default grid, its scores, and whether they were still falling where it had to end.
 
     It reaches below the variance of every column, and goes on down while that pays.
@@ -48,7 +59,8 @@ def _search(backend: Backend, path: PrimalPath | DualPath) -> tuple[list[float],
         hidden = min(hidden, len(grid) - decade - 1)
         lowest, above = scores[hidden].value, scores[hidden + decade].value
         falling = _least(scores) == hidden and lowest < _STILL_FALLING * above
-        if hidden or not falling or count >= most:
+        pays = _any_is_falling(backend, scores, decade) if per_target else falling
+        if hidden or not pays or count >= most:
             return grid[hidden:], scores[hidden:], falling
         count = min(most, count + _EXTENSION)
 
@@ -63,6 +75,13 @@ class RidgeChoice(NamedTuple):
     @property
     def ridge(self) -> float:
         return self.grid[self.place]
+
+    def by_output(self, backend: Backend) -> tuple[Array, Array]:
+        """The scores (ridges, k), and the place of each output's least."""
+        xp = backend.xp
+        lost = xp.full_like(self.scores[self.place].by_output, math.nan)
+        table = xp.stack([lost if x.by_output is None else x.by_output for x in self.scores])
+        return table, xp.argmin(backend.unless_true(~xp.isnan(table), table, math.inf), axis=0)
 
     def raised_until(self, accepts: Callable[[float], bool]) -> "RidgeChoice":
         """The same choice, or else the least larger ridge that is accepted, if one is."""
@@ -85,12 +104,15 @@ class RidgeChoice(NamedTuple):
 
 
 def choose_ridge(
-    backend: Backend, path: PrimalPath | DualPath, grid: list[float] | None
+    backend: Backend,
+    path: PrimalPath | DualPath,
+    grid: list[float] | None,
+    per_target: bool = False,
 ) -> RidgeChoice:
     """The ridge with the least score. Reads on the host."""
     is_default, falling = grid is None, False
     if grid is None:
-        grid, scores, falling = _search(backend, path)
+        grid, scores, falling = _search(backend, path, per_target)
     else:
         scores = path.scores(grid)
     index = _least(scores)

@@ -69,6 +69,14 @@ def _plan(
     return [fast, cholesky(dtypes[-1]), *lasts]
 
 
+def known_penalty(backend: Backend, batch: Batch, may_read: bool) -> float | None:
+    """ridge + prox, if it can be known on the host."""
+    strengths = batch.ridge, batch.prox
+    if not may_read and not all(isinstance(x, float) for x in strengths):
+        return None
+    return sum(x if isinstance(x, float) else float(backend.detach(x)) for x in strengths)
+
+
 def solve_squared(
     backend: Backend,
     spec: BatchSpec,
@@ -76,11 +84,14 @@ def solve_squared(
     dtypes: list[DType],
     solver: str,
     diagnose: Callable[[], None] | None,
+    penalty: float | None = None,
 ) -> SolveResult:
-    """`diagnose` raises if the values are to blame for a failure. Without it, nothing is read."""
-    strengths, penalty, checked = (batch.ridge, batch.prox), None, diagnose is not None
-    if checked or all(isinstance(x, float) for x in strengths):
-        penalty = sum(x if isinstance(x, float) else float(backend.detach(x)) for x in strengths)
+    """`diagnose` raises if the values are to blame for a failure. Without it, nothing is read.
+
+    If each task has its own strengths, `penalty` is a typical sum of them.
+    """
+    checked = diagnose is not None
+    penalty = known_penalty(backend, batch, checked) if penalty is None else penalty
     tracked = backend.is_tracked(*batch.arrays())
     configs = _plan(
         backend, spec, dtypes, solver, checked=checked, tracked=tracked, penalty=penalty

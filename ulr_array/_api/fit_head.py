@@ -1,7 +1,8 @@
 """`fit_head`: the best head for all the data, from arrays, moments or a stream of batches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from ulr_array._accuracy.fallback import arithmetic_dtypes, remedy, warn
@@ -11,13 +12,14 @@ from ulr_array._accuracy.stream import solve_stream
 from ulr_array._api.moments import gather_stream, raise_for_moments
 from ulr_array._api.newton_data import Data
 from ulr_array._api.objective import reduced_objective, shaped_head
-from ulr_array._api.stream import Part, Stream
+from ulr_array._api.stream import OneOutput, Part, Stream
 from ulr_array._backends import Array, Backend, backend_of, on_arrays_device
 from ulr_array._checks import check_amount, check_choice, check_count, check_flag, check_strength
 from ulr_array._core.batch import Batch, BatchSpec
+from ulr_array._core.dtypes import widest
 from ulr_array._core.gather import chunks
-from ulr_array._core.head import Head
-from ulr_array._core.losses import Loss, row_loss
+from ulr_array._core.head import Head, with_error_bars
+from ulr_array._core.losses import Loss, RowLoss, row_loss
 from ulr_array._core.moments import Moments, spec_of
 from ulr_array._core.newton.design import is_feature, split_head
 from ulr_array._core.newton.fit import converge
@@ -41,6 +43,11 @@ def fit_head(
     precision: str = "auto",
     tolerance: float | None = None,
     max_steps: int = 100,
+    class_weight: Any = None,
+    label_smoothing: float = 0.0,
+    pos_weight: Any = None,
+    delta: float | None = None,
+    feature_dim: int = -1,
 ) -> Head:
     """Minimise the mean loss plus ridge·‖W‖²/2 over the head, to convergence.
 
@@ -51,12 +58,14 @@ def fit_head(
             rows, in any order.
         targets, ridge, loss, classes, sample_weight, intercept, precision: As in
             `reduced_objective`.
+        class_weight, label_smoothing, pos_weight, delta, feature_dim: Likewise.
         previous: A head to start from. It changes the time taken, and not the answer.
         tolerance: How far above its minimum the objective may be, relatively. The default is
             1e-9 for float32 features and 1e-15 for float64.
         max_steps: The limit on Newton steps. Reaching it gives an `UnreliableWarning`.
     """
-    row_loss(loss)
+    options: dict[str, Any] = {"class_weight": class_weight, "pos_weight": pos_weight}
+    rows_loss = row_loss(loss, label_smoothing=label_smoothing, delta=delta, **options)
     check_choice("precision", precision, ("auto", "float32", "float64"))
     max_steps = check_count("max_steps", max_steps, 1)
     tolerance = None if tolerance is None else check_amount("tolerance", tolerance)
@@ -65,13 +74,17 @@ def fit_head(
             raise ValueError("Moments hold their targets and sample_weight; leave those out")
         if loss != "squared":
             raise ValueError(f"Moments serve only loss='squared'; for {loss!r}, pass the batches")
-        return fit_moments(features, ridge, intercept, precision)
-    options: dict[str, Any] = {"classes": classes, "intercept": intercept, "previous": previous}
+        head = fit_moments(features, ridge, intercept, precision)
+        return with_error_bars(
+            head, partial(features.predictive_std, ridge=ridge, intercept=intercept)
+        )
+    options |= {"classes": classes, "intercept": intercept, "previous": previous}
+    options["feature_dim"] = feature_dim
     if targets is None and isinstance(features, tuple) and is_pair(features):
         features, targets = features
     if targets is None and sample_weight is not None:
         raise ValueError("sample_weight goes inside each batch, as its third element")
-    if targets is not None and isinstance(loss, str) and loss == "squared":
+    if targets is not None and rows_loss.is_squared:
         options |= {"sample_weight": sample_weight, "precision": precision}
         return reduced_objective(features, targets, ridge, **options).head
     batches = features if targets is None else [(features, targets, sample_weight)]
@@ -84,7 +97,7 @@ def fit_head(
         stream.backend,
         stream,
         check_amount("ridge", ridge),
-        loss,
+        rows_loss,
         precision=precision,
         tolerance=tolerance,
         max_steps=max_steps,
@@ -101,7 +114,7 @@ def fit_stream(
     backend: Backend,
     stream: Stream,
     ridge: float,
-    loss: str | Loss,
+    loss: RowLoss,
     *,
     precision: str = "auto",
     tolerance: float | None = None,
@@ -110,25 +123,29 @@ def fit_stream(
     stats: Moments | None = None,
 ) -> Head:
     """The head for every worker's stream, once it has begun. `stats` saves a pass over it."""
-    spec, rows_loss = stream.spec, row_loss(loss)
-    rows_loss.check_spec(spec)
+    spec = stream.spec
+    loss.check_spec(spec)
     dtypes = arithmetic_dtypes(backend, spec, precision)
-    if loss == "squared":
-        return _fit_squared(backend, stream, stats or gather_stream(backend, stream), ridge)
+    if loss.is_squared:
+        stats = stats or gather_stream(backend, stream)
+        if backend.anywhere(backend.asarray(stream.weighs_outputs)):
+            return fit_by_output(backend, stream, lambda output, own, share: ridge / share)
+        std = partial(stats.predictive_std, ridge=ridge, intercept=spec.intercept)
+        return with_error_bars(_fit_squared(backend, stream, stats, ridge), std)
     # Each iteration on a stream is a pass over it, which a dense Hessian saves.
     dense = prefers_dense(backend, spec) if in_memory else spec.unknowns <= LARGEST_DENSE // 2
     if tolerance is None:
         tolerance = 1e-9 if spec.dtype == backend.xp.float32 else 1e-15
 
     with backend.full_precision():
-        data = Data(backend, stream, rows_loss)
+        data = Data(backend, stream, loss)
         head = data.start(dtypes[0])
         for dtype in dtypes:
             kept = list(data.designs(dtype)) if in_memory else None
             head, converged = converge(
                 backend,
                 lambda: kept or data.designs(dtype),  # noqa: B023  (called before the loop moves on)
-                rows_loss,
+                loss,
                 ridge * is_feature(backend, spec, dtype),
                 backend.cast(head, dtype),
                 tolerance=tolerance,
@@ -172,6 +189,33 @@ def _fit_squared(backend: Backend, stream: Stream, stats: Moments, ridge: float)
             advice = remedy(backend, [stats.covariance.dtype], advice, "remove outlying rows")
             warn(f"the head of these batches could not be shown to meet its error bound: {advice}")
         return shaped_head(backend, spec, solved.weight, solved.bias)
+
+
+def fit_by_output(
+    backend: Backend, stream: Stream, ridge_of: Callable[[int, Moments, float], float]
+) -> Head:
+    """The squared loss's head for a stream that weighs each output, with one pass for each.
+
+    `ridge_of` takes an output's index, its moments and its s_c, as in `_accuracy.by_output`.
+    """
+    xp, spec = backend.xp, stream.spec
+    totals = xp.zeros(spec.outputs, dtype=widest(backend), device=backend.device)
+    for part in stream:
+        if part.batch.output_weights is None:
+            totals = totals + part.weight_sum()
+        else:
+            totals = totals + xp.sum(backend.cast(part.batch.output_weights, totals.dtype), axis=0)
+    totals = backend.all_reduce_sum(totals)
+    blank = xp.zeros((spec.width + 1, 1), dtype=spec.dtype, device=backend.device)
+    columns = [blank] * spec.outputs
+    for output, share in enumerate(backend.to_numpy(totals / xp.mean(totals)).tolist()):
+        if share > 0:
+            own = OneOutput(stream, output)
+            stats = gather_stream(backend, own)
+            head = _fit_squared(backend, own, stats, ridge_of(output, stats, share))
+            columns[output] = xp.concat([head.weight, head.bias[None, :]])
+    whole = xp.concat(columns, axis=1)
+    return shaped_head(backend, spec, whole[:-1, :], whole[-1:, :])
 
 
 def fit_moments(

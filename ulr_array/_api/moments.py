@@ -18,12 +18,13 @@ def moments(
     classes: int | None = None,
     sample_weight: Array | None = None,
     check: bool = True,
+    feature_dim: int = -1,
 ) -> Moments:
     """Summarise rows in O(d² + d·k) numbers, from which `fit_head` gives their exact head.
 
     Args:
         features: (..., d), with any number of rows or none.
-        targets, classes: As in `reduced_objective`.
+        targets, classes, feature_dim: As in `reduced_objective`.
         sample_weight: (...). Its scale is kept, and decides each side's share in a merge.
         check: Whether to read values on the host, and raise for bad ones. Without it they make
             the moments NaN, and weights that are all zero make them empty.
@@ -35,6 +36,7 @@ def moments(
         ridge=0.0,
         classes=classes,
         sample_weight=sample_weight,
+        feature_dim=feature_dim,
         may_be_empty=True,
     )
     stats = gather(backend, spec, batch, widest(backend))

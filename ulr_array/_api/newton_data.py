@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from ulr_array._api.distributed import raise_on_all_workers
-from ulr_array._api.stream import Stream
+from ulr_array._api.stream import Part, Stream
 from ulr_array._api.validation import raise_for_batch
 from ulr_array._backends import Array, Backend, DType
 from ulr_array._core.dtypes import wider, widest
 from ulr_array._core.losses import RowLoss
 from ulr_array._core.moments import all_reduce_mean
-from ulr_array._core.newton.design import Design, build_design
+from ulr_array._core.newton.design import Design
+from ulr_array._core.newton.setting import prepare_design
 from ulr_array._core.problem import centre_batch
 from ulr_array._core.rows import prepare
 
@@ -27,8 +28,9 @@ class Data:
         mean = xp.zeros(spec.width, dtype=dtype, device=backend.device)
         with raise_on_all_workers(backend):
             for part in stream:
+                loss.check_batch(part.spec, part.batch)
                 raise_for_batch(*part, loss, may_be_empty=True)
-                if (own := part.weight_sum()) > 0:
+                if (own := self._count(part)) > 0:
                     own_mean = centre_batch(alone, part.spec, part.batch, spec.dtype).means()[0][
                         0, :
                     ]
@@ -38,6 +40,15 @@ class Data:
         self._total, self._is_empty = stream.require_weight(total), weight == 0
         # Exact for a constant column, which then has no slope and keeps a weight of zero.
         self.origin = backend.cast(mean[None, :], spec.dtype)
+
+    def _count(self, part: Part) -> float:
+        """What the part adds to the number that the loss's sum is divided by."""
+        own, (backend, spec, batch) = part.weight_sum(), part
+        if own == 0 or (batch.output_weights is None and batch.class_weight is None):
+            return own
+        spec, batch = spec._replace(intercept=False), batch._replace(features=batch.features[:, :1])
+        count = prepare_design(backend, spec, batch, self._loss, widest(backend))[0].count
+        return own * (count if isinstance(count, float) else float(count[0, 0]))
 
     def designs(self, dtype: DType) -> Iterator[tuple[Design, float]]:
         backend, spec = self._backend.among(None), self._stream.spec
@@ -50,11 +61,11 @@ class Data:
             yield Design(inputs, targets, weights, 1), 0.0
             return
         for part in self._stream:
-            if (own := part.weight_sum()) > 0:
+            if (own := self._count(part)) > 0:
                 rows = prepare(backend, part.spec, part.batch, wide)
                 moved = rows.features_from(backend.cast(self.origin, wide))
                 batch = part.batch._replace(features=moved)
-                design = build_design(backend, part.spec, batch, self._loss, dtype).design
+                design = prepare_design(backend, part.spec, batch, self._loss, dtype)[0]
                 yield design, own / self._total
 
     def start(self, dtype: DType) -> Array:

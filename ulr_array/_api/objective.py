@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
+from ulr_array._accuracy.by_output import solve_by_output
 from ulr_array._accuracy.fallback import SolveResult, arithmetic_dtypes
 from ulr_array._accuracy.newton import NEWTON_SOLVERS, Options, solve_newton
 from ulr_array._accuracy.squared import SQUARED_SOLVERS, solve_squared
 from ulr_array._api.distributed import diagnosis, validate_on_workers
-from ulr_array._api.validation import hand_over, validate_and_flatten
+from ulr_array._api.validation import features_last, hand_over, validate_and_flatten
 from ulr_array._backends import Array, Backend, DType, Workers, on_arrays_device
 from ulr_array._checks import check_choice, check_flag
 from ulr_array._core.batch import BatchSpec
@@ -38,6 +39,11 @@ def reduced_objective(
     safeguard: bool = False,
     damping: float | None = None,
     max_iterations: int | None = None,
+    class_weight: Any = None,
+    label_smoothing: float = 0.0,
+    pos_weight: Any = None,
+    delta: float | None = None,
+    feature_dim: int = -1,
 ) -> Reduced:
     """Solve for the best affine head on a batch, and differentiate its loss in the features.
 
@@ -52,9 +58,11 @@ def reduced_objective(
         features: (..., d). The leading axes are pooled into rows.
         targets: Floating-point (..., k) or (...), or integer labels (...) with `classes`.
         ridge: At least 0; a number or a 0-d array. scikit-learn's `alpha` over the row count.
-        loss: "squared", "logistic" (multinomial), "binary", or a `Loss`.
+        loss: "squared", "huber", "logistic" (multinomial), "binary", or a `Loss`.
         classes: The number of classes, if the targets are labels. They are coded one-hot.
         sample_weight: (...), normalised by its sum. A row of zero weight may hold anything.
+            Booleans are a mask. With the shape (..., k) it weighs each output of each row, and
+            the loss is k times the weighted mean over all of those.
         intercept: Whether to fit the bias. Without it the bias is zero.
         previous: The last head. Required for losses other than "squared".
         prox: The strength of the pull toward `previous`.
@@ -71,6 +79,11 @@ def reduced_objective(
             new head, and `grad` its gradient with the head held fixed.
         damping: The safeguard's strength. The default is proportional to features per row.
         max_iterations: The limit for conjugate gradients.
+        class_weight, label_smoothing: For "logistic", as `weight` and `label_smoothing` in torch's
+            `cross_entropy`. For "binary", a factor for each output, and a share of the way to ½.
+        pos_weight: For "binary": the weight of a positive, for all outputs or for each.
+        delta: For "huber": the residual beyond which the loss is straight. The default is 1.
+        feature_dim: The features' axis, such as 1 for channels first. Any k axis is there too.
 
     Returns:
         The value, its gradient, the head, and whether they meet the error bound: 1e-3 for
@@ -99,6 +112,11 @@ def reduced_objective(
         safeguard=safeguard,
         damping=damping,
         max_iterations=max_iterations,
+        class_weight=class_weight,
+        label_smoothing=label_smoothing,
+        pos_weight=pos_weight,
+        delta=delta,
+        feature_dim=feature_dim,
     )
 
 
@@ -115,12 +133,16 @@ def objective_among(
     safeguard: bool = False,
     damping: float | None = None,
     max_iterations: int | None = None,
+    label_smoothing: float = 0.0,
+    delta: float | None = None,
     **data: Any,
 ) -> Reduced:
     """`reduced_objective` of all the workers' rows. `grad` is for this worker's."""
     check_flag("check", check)
-    options = Options.of(row_loss(loss), safeguard, damping, max_iterations)
-    closed_form = isinstance(loss, str) and loss == "squared"
+    factors = {name: data.get(name) for name in ("class_weight", "pos_weight")}
+    rows_loss = row_loss(loss, label_smoothing=label_smoothing, delta=delta, **factors)
+    options = Options.of(rows_loss, safeguard, damping, max_iterations)
+    closed_form, data["may_weigh_outputs"] = rows_loss.is_squared, True
     check_choice("solver", solver, SQUARED_SOLVERS if closed_form else NEWTON_SOLVERS)
     if closed_form and (safeguard or max_iterations is not None):
         raise ValueError(
@@ -135,11 +157,11 @@ def objective_among(
     if workers is None:
         backend, spec, batch = validate_and_flatten(features, targets, ridge=ridge, **data)
     else:
-        settings = (type(options.loss), *options[1:], solver, precision)
+        settings = (type(rows_loss), label_smoothing, delta, *options[1:], solver, precision)
         backend, spec, batch = validate_on_workers(
             workers, check, settings, features, targets, ridge=ridge, **data
         )
-    options.loss.check_spec(spec)
+    rows_loss.check_batch(spec, batch)
     arrays = batch.arrays()
     checked = check and backend.is_readable(*arrays)
     caller, results = backend, spec
@@ -153,10 +175,12 @@ def objective_among(
     dtypes = arithmetic_dtypes(backend, spec, precision)
     diagnose = diagnosis(backend, spec, batch, options.loss) if checked else None
     if closed_form:
-        result = solve_squared(backend, spec, batch, dtypes, solver, diagnose)
+        solve = solve_squared if batch.output_weights is None else solve_by_output
+        result = solve(backend, spec, batch, dtypes, solver, diagnose)
     else:
         result = solve_newton(backend, spec, batch, dtypes, solver, diagnose, options)
-    return shape_like(caller, results, features, result, None if backend is caller else backend)
+    host = None if backend is caller else backend
+    return shape_like(caller, results, features, result, host, data.get("feature_dim", -1))
 
 
 def _shaped(
@@ -183,15 +207,18 @@ def shape_like(
     features: Array,
     result: SolveResult,
     host: Backend | None = None,
+    feature_dim: int = -1,
 ) -> Reduced:
     """`host` is the backend of `result`, if that is the `numpy_delegate`."""
     grad_dtype = features.dtype if is_float(backend, features) else spec.dtype
     grad = result.grad[..., :0, :] if 0 in features.shape else result.grad  # without the padding
     with backend.full_precision():
+        shape = tuple(features_last(feature_dim, features)[0].shape)
+        grad = _shaped(backend, grad, shape, grad_dtype, host)
         return Reduced(
             value=_shaped(backend, result.value, spec.tasks, spec.dtype, host),
             data_loss=_shaped(backend, result.data_loss, spec.tasks, spec.dtype, host),
-            grad=_shaped(backend, grad, tuple(features.shape), grad_dtype, host),
+            grad=grad if feature_dim == -1 else backend.xp.moveaxis(grad, -1, feature_dim),
             head=shaped_head(backend, spec, result.weight, result.bias, host),
             reliable=_shaped(backend, result.reliable, spec.tasks, backend.xp.bool, host),
         )

@@ -7,15 +7,15 @@ from typing import Any
 
 from ulr_array._accuracy.moments import solve_moments
 from ulr_array._accuracy.ridge_search import RidgeChoice, choose_ridge
-from ulr_array._api.fit_head import fit_head, fit_moments
+from ulr_array._api.fit_head import fit_head
 from ulr_array._api.moments import moments, raise_for_moments
 from ulr_array._api.objective import shaped_head
 from ulr_array._api.validation import raise_for_values, validate_and_flatten
 from ulr_array._backends import Array, Backend, Record, backend_of, on_arrays_device
 from ulr_array._checks import check_amount, check_flag
 from ulr_array._core.dtypes import widest
-from ulr_array._core.head import Head
-from ulr_array._core.moments import Moments, about_origin, mapped, spec_of
+from ulr_array._core.head import Head, with_error_bars
+from ulr_array._core.moments import Moments, about_origin, mapped, of_outputs, spec_of
 from ulr_array._core.problem import centre_batch
 from ulr_array._core.ridge_path import DualPath, PrimalPath, generalised, held_out, leave_one_out
 
@@ -26,13 +26,15 @@ class Selection(Record):
 
     Attributes:
         ridge: The one with the least score. For `Moments` and the default grid, a larger one that
-            scores about as well is taken if only that gives a reliable head.
+            scores about as well is taken if only that gives a reliable head. With `per_target` it
+            is an array, (k,).
         head: Its head, fitted to all the rows but the hold-out's.
         ridges: The grid, as an array.
-        scores: For each, the estimated mean of ‖error‖²/2 on new rows.
+        scores: For each, the estimated mean of ‖error‖²/2 on new rows. With `per_target` it has
+            a column for each target.
     """
 
-    ridge: float
+    ridge: Any
     head: Head
     ridges: Array
     scores: Array
@@ -48,6 +50,7 @@ def select_ridge(
     classes: int | None = None,
     sample_weight: Array | None = None,
     intercept: bool = True,
+    per_target: bool = False,
 ) -> Selection:
     """Choose the squared loss's ridge from a grid, at about the cost of a few fits.
 
@@ -61,22 +64,18 @@ def select_ridge(
             times the largest eigenvalue of the features' covariance. It gets more at its lower
             end if a column is in small units, or while the scores there are still falling.
         holdout: The `Moments` of other rows.
+        per_target: Give each target the ridge that is best for it alone.
 
     A ridge so small that rounding would decide its score gets NaN, and an `UnreliableWarning`. So
     that the default grid has none, it stops above those, and warns if the best may lie below.
     """
     check_flag("intercept", intercept)
+    check_flag("per_target", per_target)
     grid = None if ridges is None else _checked_grid(ridges)
     if isinstance(features, Moments):
         if any(x is not None for x in (targets, classes, sample_weight)):
             raise ValueError("Moments hold their targets, classes and weights; leave those out")
-        choice = score_moments(features, holdout, grid, intercept)
-        if grid is None and (safe := reliable_choice(features, choice, intercept)).is_as_good_as(
-            choice
-        ):
-            choice = safe
-        backend = backend_of({"moments": features.covariance})
-        return _selection(backend, choice, partial(fit_moments, features, intercept=intercept))
+        return _select_for_moments(features, holdout, grid, intercept, per_target)
     options: dict[str, Any] = {"classes": classes, "sample_weight": sample_weight}
     backend, spec, batch = validate_and_flatten(
         features, targets, ridge=0.0, intercept=intercept, **options
@@ -87,16 +86,30 @@ def select_ridge(
     if holdout is not None or spec.rows - intercept > spec.width:
         stats = mapped(moments(features, targets, **options), backend.detach)
 
-    def fit(ridge: float) -> Head:
-        if stats is not None:
-            weight, bias, reliable = backend.run(solve_moments, (spec, False), stats, ridge)
-            if not backend.anywhere(~reliable) and not backend.is_tracked(features, targets):
-                return shaped_head(backend, spec, weight, bias)
-        return fit_head(features, targets, ridge=ridge, intercept=intercept, **options)
+    def fit(ridge: float, outputs: Array | None) -> Head:
+        own, y, named = spec, targets, options
+        if outputs is not None and spec.has_output_axis:
+            own, named = spec._replace(outputs=outputs.shape[0]), options | {"classes": None}
+            if classes is None:
+                y = backend.xp.take(targets, outputs, axis=-1)
+            else:
+                y = backend.cast(
+                    backend.cast(targets, outputs.dtype)[..., None] == outputs, spec.dtype
+                )
+        if stats is None:
+            return fit_head(features, y, ridge=ridge, intercept=intercept, **named)
+        part = stats if outputs is None else of_outputs(backend, stats, outputs)
+        weight, bias, reliable = backend.run(solve_moments, (own, False), part, ridge)
+        if backend.anywhere(~reliable) or backend.is_tracked(features, targets):
+            head = fit_head(features, y, ridge=ridge, intercept=intercept, **named)
+        else:
+            head = shaped_head(backend, own, weight, bias)
+        return with_error_bars(head, partial(part.predictive_std, ridge=ridge, intercept=intercept))
 
     if holdout is not None:
         assert stats is not None
-        return _selection(backend, score_moments(stats, holdout, grid, intercept), fit)
+        choice = score_moments(stats, holdout, grid, intercept, per_target)
+        return _selection(backend, choice, fit, per_target)
     live = spec.rows if batch.weights is None else int(backend.xp.count_nonzero(batch.weights))
     if stats is None:
         raise_for_values(backend, spec, batch)
@@ -109,16 +122,55 @@ def select_ridge(
         else:
             scorer = partial(leave_one_out, backend, spec, batch)
             path = PrimalPath(backend, stats if intercept else about_origin(stats), scorer)
-        choice = choose_ridge(backend, path, grid)
-    return _selection(backend, choice, fit)
+        choice = choose_ridge(backend, path, grid, per_target)
+    return _selection(backend, choice, fit, per_target)
 
 
-def _selection(backend: Backend, choice: RidgeChoice, fit: Callable[[float], Head]) -> Selection:
+def _select_for_moments(
+    stats: Moments, holdout: Moments | None, grid: list[float] | None, intercept: bool, each: bool
+) -> Selection:
+    backend = backend_of({"moments": stats.covariance})
+    choice = score_moments(stats, holdout, grid, intercept, each)
+    if grid is None and each:  # no target may choose a ridge that the moments cannot solve for
+        least = reliable_choice(stats, choice._replace(place=0), intercept).place
+        kept = {"grid": choice.grid[least:], "scores": choice.scores[least:]}
+        choice = choice._replace(place=max(0, choice.place - least), **kept)
+    elif grid is None and (safe := reliable_choice(stats, choice, intercept)).is_as_good_as(choice):
+        choice = safe
+
+    def fit(ridge: float, outputs: Array | None) -> Head:
+        part = stats if outputs is None else of_outputs(backend, stats, outputs)
+        return fit_head(part, ridge=ridge, intercept=intercept)
+
+    return _selection(backend, choice, fit, each)
+
+
+def _selection(
+    backend: Backend, choice: RidgeChoice, fit: Callable[[float, Array], Head], per_target: bool
+) -> Selection:
+    """`fit` takes a ridge, and the indices of the outputs to fit or None for all."""
     choice.warn_if_cut_short(backend)
-    arrays = choice.grid, [score.value for score in choice.scores]
-    return Selection(
-        choice.ridge, fit(choice.ridge), *(backend.asarray(x, widest(backend)) for x in arrays)
+    xp, grid = backend.xp, backend.asarray(choice.grid, widest(backend))
+    if not per_target:
+        scores = backend.asarray([score.value for score in choice.scores], grid.dtype)
+        return Selection(choice.ridge, fit(choice.ridge, None), grid, scores)
+    scores, places = choice.by_output(backend)
+    used = sorted(set(backend.to_numpy(places).tolist()))
+    groups = [xp.nonzero(places == place)[0] for place in used]
+    heads = [fit(choice.grid[place], group) for place, group in zip(used, groups, strict=True)]
+    head = heads[0] if len(heads) == 1 else _joined(backend, heads, xp.argsort(xp.concat(groups)))
+    return Selection(xp.take(grid, places), head, grid, scores)
+
+
+def _joined(backend: Backend, heads: list[Head], order: Array) -> Head:
+    def join(parts: list[Array]) -> Array:
+        return backend.xp.take(backend.xp.concat(parts, axis=-1), order, axis=-1)
+
+    head = Head(
+        join([x.weight for x in heads]), join([x.bias for x in heads]), has_output_axis=True
     )
+    stds = [x._std for x in heads if x._std is not None]
+    return with_error_bars(head, lambda z: join([std(z) for std in stds])) if stds else head
 
 
 def reliable_choice(stats: Moments, choice: RidgeChoice, intercept: bool) -> RidgeChoice:
@@ -149,6 +201,7 @@ def score_moments(
     holdout: Moments | None,
     grid: list[float] | None,
     intercept: bool,
+    per_target: bool = False,
 ) -> RidgeChoice:
     backend = backend_of({"moments": stats.covariance})
     _require_readable(backend, stats.covariance)
@@ -163,7 +216,7 @@ def score_moments(
         raise_for_moments(backend, "the holdout's moments", holdout)
     fixed, scorer = mapped(stats, backend.detach), partial(generalised, backend, intercept)
     if holdout is not None:
-        scorer = partial(held_out, backend, mapped(holdout, backend.detach))
+        scorer = partial(held_out, backend, mapped(holdout, backend.detach), per_target)
     with backend.full_precision():
         path = PrimalPath(backend, fixed if intercept else about_origin(fixed), scorer)
-        return choose_ridge(backend, path, grid)
+        return choose_ridge(backend, path, grid, per_target)

@@ -38,16 +38,18 @@ class Stream:
 
     Attributes:
         backend, spec: Of the first batch, once one has been read.
+        weighs_outputs: Whether any batch so far has had a weight for each output.
         previous: The weight and bias of that option, as matrices.
     """
 
     backend: Backend
     spec: BatchSpec
+    weighs_outputs = False
     previous: tuple[Array, Array] | None = None
 
     def __init__(self, batches: Any, **options: Any) -> None:
         check_batches(batches)
-        self._batches, self._options = batches, options
+        self._batches, self._options = batches, options | {"may_weigh_outputs": True}
         self._rows: int | None = None
 
     @property
@@ -65,6 +67,7 @@ class Stream:
                 "reduced_objective for single steps"
             )
         batch = batch.map(backend.detach)
+        self.weighs_outputs |= batch.output_weights is not None
         if not self.has_begun:
             self.backend, self.spec = backend, spec
             if batch.previous_weight is not None:
@@ -82,6 +85,8 @@ class Stream:
         """The total weight of every worker's pass, which must be positive."""
         if not float(total) > 0:
             cause = "sample_weight is all zero" if self._rows else "features has no rows"
+            if self._rows and self._options.get("class_weight") is not None:
+                cause += ", or class_weight is zero for every class in targets"
             raise ValueError(f"{cause}; a head needs a row of positive weight")
         return float(total)
 
@@ -103,3 +108,24 @@ class Stream:
                 "the same rows every time"
             )
         self._rows = rows
+
+
+class OneOutput(Stream):
+    """One output of a stream that has begun, with its weights as those of the rows."""
+
+    def __init__(self, whole: Stream, output: int) -> None:
+        self._whole, self._output, self._rows = whole, slice(output, output + 1), whole._rows
+        self.backend, self._options = whole.backend, {}
+        self.spec = whole.spec._replace(outputs=1, has_labels=False)
+
+    def __iter__(self) -> Iterator[Part]:
+        for backend, spec, batch in self._whole:
+            targets, weights = batch.targets, batch.weights
+            if spec.has_labels:
+                targets = backend.cast(targets == self._output.start, spec.dtype)
+            else:
+                targets = targets[:, self._output]
+            if batch.output_weights is not None:
+                weights = batch.output_weights[:, self._output]
+            own = Batch(batch.features, targets, weights, 0.0, 0.0, None, None, None)
+            yield Part(backend, self.spec._replace(rows=spec.rows), own)

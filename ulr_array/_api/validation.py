@@ -1,14 +1,23 @@
 """A caller's arguments, checked for shape and type and pooled into rows."""
 
 import math
+from typing import Any
 
 from ulr_array._backends import Array, Backend, backend_of
-from ulr_array._checks import check_amount, check_count, check_flag, check_shape, check_strength
+from ulr_array._checks import (
+    check_amount,
+    check_axis,
+    check_count,
+    check_factors,
+    check_flag,
+    check_shape,
+    check_strength,
+)
 from ulr_array._core.batch import Batch, BatchSpec
 from ulr_array._core.dtypes import float_dtype, is_float, is_integer
 from ulr_array._core.head import Head
 from ulr_array._core.losses import RowLoss
-from ulr_array._core.rows import label_indices
+from ulr_array._core.rows import label_indices, prepare
 
 
 def _count_outputs(
@@ -38,6 +47,30 @@ def _count_outputs(
     return shape[-1], True
 
 
+def features_last(feature_dim: int, features: Array, *others: Array) -> list[Array]:
+    """Move that axis to the end: in the features, and in any other array with as many axes."""
+    if type(feature_dim) is int and feature_dim == -1:
+        return [features, *others]
+    xp, axis = backend_of({"features": features}).xp, check_axis(feature_dim, features.ndim)
+    return [
+        xp.moveaxis(x, axis, -1) if getattr(x, "ndim", None) == features.ndim else x
+        for x in (features, *others)
+    ]
+
+
+def _per_output(backend: Backend, name: str, given: Any, k: int) -> Array | None:
+    """(1, k), from an array of the features' library or from numbers on the host."""
+    if given is None:
+        return None
+    if not hasattr(given, "shape") or backend_of({name: given}).xp is not backend.xp:
+        given = backend.from_numbers(check_factors(name, given, k))
+    elif name == "pos_weight" and tuple(given.shape) in ((), (1,)):
+        given = backend.xp.broadcast_to(given, (k,))
+    float_dtype(backend, name, given)
+    check_shape(name, given, (k,), "one weight for each output")
+    return backend.asarray(given)[None, :]
+
+
 def validate_and_flatten(
     features: Array,
     targets: Array,
@@ -50,6 +83,10 @@ def validate_and_flatten(
     prox: Array | float = 0.0,
     expansion: Array | None = None,
     task_axes: int = 0,
+    class_weight: Any = None,
+    pos_weight: Any = None,
+    feature_dim: int = -1,
+    may_weigh_outputs: bool = False,
     may_be_empty: bool = False,
 ) -> tuple[Backend, BatchSpec, Batch]:
     """Raise for anything wrong that needs no value to be read, and pool the leading axes.
@@ -71,6 +108,9 @@ def validate_and_flatten(
         raise ValueError("prox pulls toward the last head: pass previous=, or leave prox at 0")
     backend = backend_of(named)
     dtypes = {name: float_dtype(backend, name, x) for name, x in named.items()}
+    features, targets, sample_weight, expansion = features_last(
+        feature_dim, features, targets, sample_weight, expansion
+    )
 
     shape = tuple(features.shape)
     needed = (*shape[:task_axes], *shape[-1:]) if may_be_empty else shape
@@ -86,9 +126,19 @@ def validate_and_flatten(
     def shaped(x: Array, *matrix: int) -> Array:
         return x if x.shape == (*tasks, *matrix) else backend.xp.reshape(x, (*tasks, *matrix))
 
+    output_weights = None
     if sample_weight is not None:
-        check_shape("sample_weight", sample_weight, leading, "one weight for each row of features")
-        sample_weight = shaped(sample_weight, m, 1)
+        why = "one weight for each row of features"
+        if may_weigh_outputs and has_output_axis and sample_weight.ndim > len(leading):
+            check_shape("sample_weight", sample_weight, (*leading, k), f"or {leading} for {why}")
+            output_weights = backend.cast(sample_weight, dtypes["sample_weight"])
+            output_weights = shaped(output_weights, m, k)
+            sample_weight = backend.detach(backend.xp.max(output_weights, axis=-1, keepdims=True))
+            if k == 1:
+                sample_weight, output_weights = output_weights, None
+        else:
+            check_shape("sample_weight", sample_weight, leading, why)
+            sample_weight = shaped(sample_weight, m, 1)
     previous_weight = previous_bias = None
     outputs, why = (k,) if has_output_axis else (), "to match features and targets"
     if expansion is not None:
@@ -103,7 +153,17 @@ def validate_and_flatten(
     spec = BatchSpec(tasks, m, d, k, has_labels, has_output_axis, intercept, dtypes["features"])
     features, targets = shaped(features, m, d), shaped(targets, m, 1 if has_labels else k)
     batch = Batch(
-        features, targets, sample_weight, ridge, prox, previous_weight, previous_bias, expansion
+        features,
+        targets,
+        sample_weight,
+        ridge,
+        prox,
+        previous_weight,
+        previous_bias,
+        expansion,
+        output_weights,
+        _per_output(backend, "class_weight", class_weight, k),
+        _per_output(backend, "pos_weight", pos_weight, k),
     )
     if m == 0:
         return backend, spec._replace(rows=1), _padded(backend, weighted(backend, spec, batch))
@@ -129,6 +189,7 @@ def _padded(backend: Backend, empty: Batch) -> Batch:
         targets=padded(empty.targets),
         weights=padded(empty.weights),
         expansion=None if empty.expansion is None else padded(empty.expansion),
+        output_weights=None if empty.output_weights is None else padded(empty.output_weights),
     )
 
 
@@ -138,6 +199,12 @@ def hand_over(
     """The same batch for the source's `numpy_delegate`, sharing its memory."""
     dtype = host.xp.float32 if spec.dtype == source.xp.float32 else host.xp.float64
     return host, spec._replace(dtype=dtype), batch.map(source.to_numpy)
+
+
+def _counted_targets(backend: Backend, batch: Batch) -> Array:
+    if batch.output_weights is None:
+        return batch.targets
+    return backend.unless_true(batch.output_weights != 0, batch.targets, 0.0)
 
 
 def raise_for_values(
@@ -154,12 +221,16 @@ def raise_for_values(
     for name, strength in (("ridge", batch.ridge), ("prox", batch.prox)):
         if not isinstance(strength, float):
             check_amount(name, float(backend.detach(strength)))
+    given = batch.weights if batch.output_weights is None else batch.output_weights
+    factors = {"class_weight": batch.class_weight, "pos_weight": batch.pos_weight}
+    for name, x in ({"sample_weight": given} | factors).items():
+        if x is not None:
+            x = backend.cast(x, float_dtype(backend, name, x))
+            refuse(name, ~xp.isfinite(x), "NaN or infinity", "weights must be finite")
+            refuse(name, x < 0, "negative weights", "weights must be at least 0")
     live: Array = True
     if batch.weights is not None:
-        weights = backend.cast(batch.weights, float_dtype(backend, "", batch.weights))
-        refuse("sample_weight", ~xp.isfinite(weights), "NaN or infinity", "weights must be finite")
-        refuse("sample_weight", weights < 0, "negative weights", "weights must be at least 0")
-        live = weights != 0
+        live = backend.cast(batch.weights, float_dtype(backend, "", batch.weights)) != 0
         if not may_be_empty and not bool(xp.all(xp.any(live, axis=-2))):
             raise ValueError("sample_weight is all zero; each task needs a row of positive weight")
     numbers = {"features": batch.features}
@@ -174,7 +245,7 @@ def raise_for_values(
                 f"classes={spec.outputs} labels must lie in 0..{spec.outputs - 1}"
             )
     else:
-        numbers["targets"] = batch.targets
+        numbers["targets"] = _counted_targets(backend, batch)
     for name, x in numbers.items():
         x = backend.cast(x, float_dtype(backend, name, x))
         remedy = "remove those rows or give them a sample_weight of zero"
@@ -189,9 +260,14 @@ def raise_for_batch(
 ) -> None:
     """Raise ValueError for bad values, targets outside the loss's domain included."""
     raise_for_values(backend, spec, batch, may_be_empty)
+    if batch.class_weight is not None and loss.ignores_shifts and not may_be_empty:
+        rows = prepare(backend, spec, batch, spec.dtype)
+        counted = (rows.targets != 0) & (backend.cast(batch.class_weight, spec.dtype) != 0)
+        if not backend.anywhere(counted if rows.weights is None else counted & (rows.weights != 0)):
+            raise ValueError("class_weight is zero for every class in targets")
     if spec.has_labels:
         return
-    refused = loss.refuses(backend, backend.cast(batch.targets, spec.dtype))
+    refused = loss.refuses(backend, backend.cast(_counted_targets(backend, batch), spec.dtype))
     if refused is not None:
         refused = refused if batch.weights is None else refused & (batch.weights != 0)
         if count := int(backend.xp.count_nonzero(refused)):

@@ -22,6 +22,10 @@ class Arrays:
         """Return `x`, an array of this library or anything NumPy reads, on this device."""
         return self.xp.asarray(x, dtype=dtype, device=self.device)
 
+    def from_numbers(self, numbers: tuple[float, ...]) -> Array:
+        """A vector in the widest dtype, which the backend may remember. It must not be changed."""
+        return self.asarray(list(numbers), self.xp.float64 if self.has_float64 else self.xp.float32)
+
     def to_numpy(self, x: Array) -> np.ndarray[Any, Any]:
         """Return an array of this library as a NumPy array on the host."""
         host = self.xp.__array_namespace_info__().default_device()

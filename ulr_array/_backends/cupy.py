@@ -1,5 +1,6 @@
 """CuPy."""
 
+import functools
 import os
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
@@ -14,7 +15,16 @@ from ulr_array._backends.arrays import Array
 from ulr_array._backends.standard import Backend
 
 
+@functools.lru_cache(maxsize=64)
+def _placed(device: int, numbers: tuple[float, ...]) -> Array:
+    with cupy.cuda.Device(device):
+        return cupy.asarray(np.array(numbers))
+
+
 class CuPyBackend(Backend):
+    def from_numbers(self, numbers: tuple[float, ...]) -> Array:
+        return _placed(self.device.id, numbers)  # a copy at every step would stall the device
+
     def to_numpy(self, x: Array) -> np.ndarray[Any, Any]:
         host = np.asarray(cupy.asnumpy(x))
         return host.astype(np.float32) if host.dtype.name == "bfloat16" else host

@@ -21,7 +21,7 @@ class Record:
         Record.__post_init__(self)  # an unpickled record may be the first of its kind
 
     def __post_init__(self) -> None:
-        for framework in ("jax", "torch"):
+        for framework in ("jax", "torch", "flax"):
             module = sys.modules.get(framework)
             if module is None or (framework == "torch" and module.compiler.is_compiling()):
                 continue
@@ -47,8 +47,41 @@ def _register(framework: str, kind: type) -> None:
     if framework == "jax":
         import jax
 
-        jax.tree_util.register_pytree_node(kind, flatten, unflatten)
+        def flatten_with_names(record: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            children, structure = flatten(record)
+            return list(
+                zip(map(jax.tree_util.GetAttrKey, arrays), children, strict=True)
+            ), structure
+
+        jax.tree_util.register_pytree_with_keys(kind, flatten_with_names, unflatten, flatten)
+    elif framework == "flax":
+        _register_with_flax(kind, arrays)
     else:
         from torch.utils import _pytree
 
         _pytree.register_pytree_node(kind, flatten, lambda kids, shape: unflatten(shape, kids))
+
+
+def _register_with_flax(kind: type, arrays: list[str]) -> None:
+    import jax
+    from flax import serialization
+
+    def to_dict(record: Any) -> dict[str, Any]:
+        return {name: serialization.to_state_dict(getattr(record, name)) for name in arrays}
+
+    def restored(target: Any, name: str, stored: dict[str, Any]) -> Any:
+        x = serialization.from_state_dict(target, stored[name], name=name)
+        if hasattr(target, "shape") and x.shape != target.shape:
+            raise ValueError(
+                f"the stored {name} has shape {x.shape}, but this {kind.__name__} has "
+                f"{target.shape}; make it with the same sizes and settings"
+            )
+        # Flax gives NumPy arrays, which could not be mixed with the features.
+        return jax.numpy.asarray(x) if isinstance(target, jax.Array) else x
+
+    def from_dict(target: Any, stored: dict[str, Any]) -> Any:
+        return dataclasses.replace(
+            target, **{name: restored(getattr(target, name), name, stored) for name in arrays}
+        )
+
+    serialization.register_serialization_state(kind, to_dict, from_dict, override=True)

@@ -1,5 +1,6 @@
 """torch, on any of its devices."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -55,7 +56,19 @@ def _flat(x: Array, y: Array) -> tuple[Array, Array] | None:
     return None
 
 
+@functools.lru_cache(maxsize=64)
+def _placed(backend: Backend, numbers: tuple[float, ...]) -> Array:
+    with torch.inference_mode(False):
+        return Backend.from_numbers(backend, numbers)
+
+
 class TorchBackend(Backend):
+    def from_numbers(self, numbers: tuple[float, ...]) -> Array:
+        # A copy from the host at every step would stall the device, and end a graph's capture.
+        if self.on_accelerator and not torch.compiler.is_compiling():
+            return _placed(self, numbers)
+        return super().from_numbers(numbers)
+
     def asarray(self, x: Any, dtype: DType = None) -> Array:
         if (
             type(x) is np.ndarray

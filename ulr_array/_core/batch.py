@@ -17,6 +17,9 @@ class Batch(NamedTuple):
     previous_weight: Array | None  # (d, k)
     previous_bias: Array | None  # (1, k)
     expansion: Array | None  # (m, k)
+    output_weights: Array | None = None  # (m, k); `weights` is then the largest of each row
+    class_weight: Array | None = None  # (1, k), with no task axes
+    pos_weight: Array | None = None
 
     def map(self, change: Callable[[Array], Array]) -> "Batch":
         changed: list[Any] = [x if x is None or isinstance(x, float) else change(x) for x in self]

@@ -30,8 +30,10 @@ def chunks(backend: Backend, spec: BatchSpec, batch: Batch, entries: int) -> Ite
     )
     for start in range(0, spec.rows, size):
         rows = slice(start, min(start + size, spec.rows))
-        weights = None if batch.weights is None else batch.weights[rows, :]
-        yield Batch(batch.features[rows, :], batch.targets[rows, :], weights, 0.0, 0.0, *[None] * 3)
+        z, y, weights, output_weights = (
+            x if x is None else x[rows, :] for x in (*batch[:3], batch.output_weights)
+        )
+        yield Batch(z, y, weights, 0.0, 0.0, None, None, None, output_weights)
 
 
 def gather(backend: Backend, spec: BatchSpec, batch: Batch, dtype: DType) -> Moments:

@@ -1,11 +1,12 @@
 """Losses of one row's predictions, with the two derivatives that a Newton step needs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from ulr_array._backends import Array, Backend
-from ulr_array._core.batch import BatchSpec
+from ulr_array._checks import check_amount, check_positive
+from ulr_array._core.batch import Batch, BatchSpec
 from ulr_array._core.probes import probe_signs
 
 
@@ -46,8 +47,16 @@ class RowLoss:
     """The form in which the solvers use a loss. This one is the squared loss, ‖x − y‖²/2."""
 
     ignores_shifts: ClassVar[bool] = False  # adding one number to all of a row's predictions
+    is_separable: ClassVar[bool] = True  # a sum of one term for each output
+    is_logistic: ClassVar[bool] = False  # so that its predictions have no units
     accepted_targets: ClassVar[str] = ""
     steepest: ClassVar[float] = 1.0  # the largest eigenvalue of a built-in loss's Hessian
+
+    label_smoothing: float = field(default=0.0, kw_only=True)
+
+    @property
+    def is_squared(self) -> bool:
+        return type(self) is RowLoss
 
     def runner(self, backend: Backend) -> Callable[..., Any]:
         """How to run a function of this loss."""
@@ -56,19 +65,32 @@ class RowLoss:
     def check_spec(self, spec: BatchSpec) -> None:
         """Raise if the loss makes no sense for these shapes."""
 
+    def check_batch(self, spec: BatchSpec, batch: Batch) -> None:
+        self.check_spec(spec)
+        if batch.output_weights is not None and not self.is_separable:
+            raise ValueError(
+                "a mask or sample_weight for each output needs loss='squared', 'huber' or "
+                "'binary', whose outputs are independent; for this loss pass one for each row"
+            )
+
     def refuses(self, backend: Backend, targets: Array) -> Array | None:
         """(m, 1): the rows whose targets are not `accepted_targets`. None if any will do."""
         return None
 
+    def terms(self, backend: Backend, x: Array, y: Array) -> Array:
+        """(m, k), whose row sums are the rows' losses."""
+        return (x - y) ** 2 / 2
+
     def value(self, backend: Backend, x: Array, y: Array) -> Array:
-        return backend.row_sums((x - y) ** 2) / 2
+        return backend.row_sums(self.terms(backend, x, y))
 
     def predicted(self, backend: Backend, x: Array) -> Array:
         """For a built-in loss, the targets at which its slope would vanish."""
         return x
 
     def expand(self, backend: Backend, x: Array, y: Array) -> Expansion:
-        return Expansion(x - y, lambda v: v, backend.xp.ones_like(x[..., :1]))
+        ones = backend.xp.ones_like(x)
+        return Expansion(x - y, lambda v: v, ones[..., :1], ones)
 
     def first_order(
         self, backend: Backend, x: Array, y: Array
@@ -82,7 +104,8 @@ class Multinomial(RowLoss):
     """−Σ_c y_c log p_c for p = softmax(x). With t = Σ y_c, which is 1 up to rounding, its
     gradient is tp − y and its Hessian t(diag p − ppᵀ)."""
 
-    ignores_shifts = True
+    ignores_shifts = is_logistic = True
+    is_separable = False
     steepest = 0.5
     accepted_targets = "probabilities that sum to 1, or integer labels with classes="
 
@@ -100,9 +123,9 @@ class Multinomial(RowLoss):
     def _shifted(self, backend: Backend, x: Array) -> Array:
         return x - backend.xp.max(x, axis=-1, keepdims=True)
 
-    def value(self, backend: Backend, x: Array, y: Array) -> Array:
+    def terms(self, backend: Backend, x: Array, y: Array) -> Array:
         xp, x = backend.xp, self._shifted(backend, x)
-        return backend.row_sums((xp.log(backend.row_sums(xp.exp(x))) - x) * y)
+        return (xp.log(backend.row_sums(xp.exp(x))) - x) * y
 
     def predicted(self, backend: Backend, x: Array) -> Array:
         odds = backend.xp.exp(self._shifted(backend, x))
@@ -152,6 +175,7 @@ class Binary(RowLoss):
 
     accepted_targets = "numbers from 0 to 1"
     steepest = 0.25
+    is_logistic = True
 
     def predicted(self, backend: Backend, x: Array) -> Array:
         odds = backend.xp.exp(-abs(x))
@@ -160,9 +184,9 @@ class Binary(RowLoss):
     def refuses(self, backend: Backend, targets: Array) -> Array | None:
         return backend.xp.any((targets < 0) | (targets > 1), axis=-1, keepdims=True)
 
-    def value(self, backend: Backend, x: Array, y: Array) -> Array:
+    def terms(self, backend: Backend, x: Array, y: Array) -> Array:
         xp = backend.xp
-        return backend.row_sums(xp.log1p(xp.exp(-abs(x))) + x * xp.where(x > 0, 1 - y, -y))
+        return xp.log1p(xp.exp(-abs(x))) + x * xp.where(x > 0, 1 - y, -y)
 
     def expand(self, backend: Backend, x: Array, y: Array) -> Expansion:
         xp = backend.xp
@@ -175,8 +199,39 @@ class Binary(RowLoss):
 
 
 @dataclass(frozen=True)
+class Huber(RowLoss):
+    """Σ_c r²/2 for residuals r = x − y up to δ in size, and δ(|r| − δ/2) for larger ones."""
+
+    delta: float = 1.0
+
+    def _slope(self, backend: Backend, residuals: Array) -> Array:
+        return backend.clip(residuals, -self.delta, self.delta)
+
+    def terms(self, backend: Backend, x: Array, y: Array) -> Array:
+        slope = self._slope(backend, x - y)
+        return slope * ((x - y) - slope / 2)
+
+    def expand(self, backend: Backend, x: Array, y: Array) -> Expansion:
+        hessian = backend.cast(abs(x - y) <= self.delta, x.dtype)
+        curvature = backend.row_sums(hessian) / x.shape[-1]
+        return Expansion(self._slope(backend, x - y), lambda v: hessian * v, curvature, hessian)
+
+    def secants(self, backend: Backend, x: Array, y: Array) -> Array:
+        """The curvatures of the parabolas that touch the terms from above. None is zero."""
+        return self.delta / backend.clip(abs(x - y), low=self.delta)
+
+    def first_order(
+        self, backend: Backend, x: Array, y: Array
+    ) -> tuple[Array, Array, Callable[[Array], Array]]:
+        secants = self.secants(backend, x, y)
+        return self.value(backend, x, y), self._slope(backend, x - y), lambda v: secants * v
+
+
+@dataclass(frozen=True)
 class Custom(RowLoss):
     """A user's `Loss`."""
+
+    is_separable = False
 
     loss: Loss
 
@@ -210,11 +265,11 @@ class Custom(RowLoss):
         return Expansion(self._call(backend, "gradient", x.shape, x, y), product, curvature)
 
 
-_BUILT_IN = {"squared": RowLoss(), "logistic": Multinomial(), "binary": Binary()}
+_BUILT_IN = {"squared": RowLoss(), "huber": Huber(), "logistic": Multinomial(), "binary": Binary()}
 
 
-def row_loss(loss: str | Loss) -> RowLoss:
-    choices = "'squared', 'logistic', 'binary' or a Loss"
+def _plain(loss: str | Loss) -> RowLoss:
+    choices = "'squared', 'huber', 'logistic', 'binary' or a Loss"
     if isinstance(loss, str):
         if loss not in _BUILT_IN:
             raise ValueError(f"loss must be {choices}; got {loss!r}")
@@ -225,3 +280,28 @@ def row_loss(loss: str | Loss) -> RowLoss:
             f"hessian_product; got {loss!r}"
         )
     return Custom(loss)
+
+
+def row_loss(
+    loss: str | Loss,
+    *,
+    class_weight: Any = None,
+    label_smoothing: float = 0.0,
+    pos_weight: Any = None,
+    delta: float | None = None,
+) -> RowLoss:
+    """Raises for an option that this loss lacks. The two weights travel with the batch."""
+    plain, smoothing = _plain(loss), check_amount("label_smoothing", label_smoothing)
+    for name, is_given, owners in (
+        ("class_weight", class_weight is not None, ("logistic", "binary")),
+        ("label_smoothing", smoothing > 0, ("logistic", "binary")),
+        ("pos_weight", pos_weight is not None, ("binary",)),
+        ("delta", delta is not None, ("huber",)),
+    ):
+        if is_given and loss not in owners:
+            raise ValueError(f"{name} is for loss={' or '.join(map(repr, owners))}; got {loss!r}")
+    if smoothing > 1:
+        raise ValueError(f"label_smoothing must lie between 0 and 1; got {smoothing}")
+    if delta is not None:
+        return Huber(check_positive("delta", delta))
+    return replace(plain, label_smoothing=smoothing) if smoothing else plain

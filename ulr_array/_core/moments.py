@@ -12,8 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 
 from ulr_array._backends import STATIC, Array, Backend, Record, backend_of, on_arrays_device
-from ulr_array._checks import check_amount
+from ulr_array._checks import check_amount, check_flag, check_strength
 from ulr_array._core.batch import BatchSpec
+from ulr_array._core.error_bars import ErrorBars
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +61,44 @@ class Moments(Record):
         if check_amount("factor", factor) > 1:
             raise ValueError(f"factor must lie between 0 and 1; got {factor}")
         return replace(self, total_weight=self.total_weight * float(factor))
+
+    @on_arrays_device
+    def predictive_std(
+        self, features: Array, *, ridge: Array | float, intercept: bool = True
+    ) -> Array:
+        """The standard deviation of new targets about the predictions of these rows' head.
+
+        It includes the noise, which is estimated for each output, and takes the features as given.
+        It is infinite if the rows are too few to tell the noise.
+
+        Args:
+            features: (..., d). The result has the shape of their predictions.
+            ridge, intercept: As they were given to `fit_head`.
+        """
+        check_flag("intercept", intercept)
+        backend = backend_of({"features": features, "the moments": self.covariance})
+        if backend.is_readable(self.total_weight) and not self.total_weight > 0:
+            raise ValueError("these moments are empty; error bars need rows")
+        with backend.full_precision():
+            std = error_bars(backend, self, check_strength("ridge", ridge), intercept).std(features)
+        return std if self.has_output_axis else std[..., 0]
+
+
+def error_bars(
+    backend: Backend, stats: Moments, ridge: Array | float, intercept: bool
+) -> ErrorBars:
+    ridge = ridge if isinstance(ridge, float) else backend.cast(ridge, stats.covariance.dtype)
+    return ErrorBars.of_moments(
+        backend, stats if intercept else about_origin(stats), ridge, intercept
+    )
+
+
+def of_outputs(backend: Backend, stats: Moments, outputs: Array) -> Moments:
+    """The moments of only the outputs with these indices."""
+    names = ("target_mean", "cross_covariance", "target_variance")
+    return replace(
+        stats, **{n: backend.xp.take(getattr(stats, n), outputs, axis=-1) for n in names}
+    )
 
 
 def _describe(stats: Moments) -> str:

@@ -36,6 +36,7 @@ _GROUP_ENTRIES = 1 << 18  # of the errors that are held at once
 class Score(NamedTuple):
     value: float  # NaN if rounding hides the ridge
     rounding: float = 0.0  # how much of it may be rounding
+    by_output: Array | None = None  # (k,), with `value` as their sum
 
 
 class Spectrum(NamedTuple):
@@ -56,12 +57,17 @@ class Spectrum(NamedTuple):
         return backend.diagonal(self.stats.covariance).mT @ (self.vectors * self.vectors)
 
 
-# The scores of some ridges, and their rounding.
+# The scores of some ridges and their rounding, each (ridges, k).
 Scorer: TypeAlias = Callable[[Spectrum, Array], tuple[Array, Array]]
 
 
 def _floats(backend: Backend, x: Array) -> list[float]:
     return [float(entry) for entry in backend.to_numpy(x)]
+
+
+def _as_scores(backend: Backend, scores: Array, rounding: Array) -> list[Score]:
+    values, roundings = (_floats(backend, backend.row_sums(x)[:, 0]) for x in (scores, rounding))
+    return [Score(x, roundings[i], scores[i, :]) for i, x in enumerate(values)]
 
 
 def _groups(count: int, entries: int) -> Iterator[slice]:
@@ -122,10 +128,8 @@ class PrimalPath:
             gains = spectrum.variances(backend).mT * spectrum.filters(ridges)
             level = _RESOLUTION * limits(backend, self.dtype).eps * gains.shape[0] ** 0.5
             resolved = level * backend.xp.max(gains, axis=0) < 1
-            scores = backend.xp.where(resolved, scores, backend.xp.full_like(scores, math.nan))
-        return dict(
-            zip(grid, map(Score, _floats(backend, scores), _floats(backend, rounding)), strict=True)
-        )
+            scores = backend.unless_true(resolved[:, None], scores, math.nan)
+        return dict(zip(grid, _as_scores(backend, scores, rounding), strict=True))
 
     def scores(self, grid: list[float]) -> list[Score]:
         least = least_plain_ridge(self._backend, self.dtype, self.largest) / 2
@@ -177,46 +181,48 @@ class DualPath:
             # M without its factor λ, which cancels.
             filters = 1 / (self._values + ridges[group, None])[..., None]
             errors = (Q @ (filters * rotated)) / (squares @ filters)
-            found += _floats(backend, backend.squared_norm(errors)[:, 0, 0] / (2 * Q.shape[0]))
+            scores = backend.column_dots(errors, errors)[:, 0, :] / (2 * Q.shape[0])
+            found += _as_scores(backend, scores, 0 * scores)
         return [
-            Score(x if ridge > self._least else math.nan)
+            x if ridge > self._least else Score(math.nan)
             for ridge, x in zip(grid, found, strict=True)
         ]
 
 
-def _rounding(backend: Backend, spectrum: Spectrum, coefficients: Array) -> Array:
-    """Of a misfit that is a difference of moments, given the head's size along each vector."""
-    terms = (spectrum.variances(backend) @ coefficients)[0, :]
-    return (8 * limits(backend, terms.dtype).eps) * (
-        terms + backend.xp.sum(spectrum.stats.target_variance)
-    )
+def _rounding(backend: Backend, spectrum: Spectrum, filters: Array, rotated: Array) -> Array:
+    """Of a misfit that is a difference of moments."""
+    terms = (spectrum.variances(backend) * (filters * filters).mT) @ (rotated * rotated)
+    return (8 * limits(backend, terms.dtype).eps) * (terms + spectrum.stats.target_variance)
 
 
 def generalised(
     backend: Backend, intercept: bool, spectrum: Spectrum, ridges: Array
 ) -> tuple[Array, Array]:
     xp, (stats, _, a, b), filters = backend.xp, spectrum, spectrum.filters(ridges)
-    sizes = backend.row_sums(spectrum.rotated() ** 2) * filters * filters
-    misfit = xp.sum(stats.target_variance) - xp.sum(sizes * (a + 2 * b * ridges), axis=0)
-    rounding = _rounding(backend, spectrum, sizes)  # under which a misfit says nothing
-    free = 1 - (xp.sum(a * filters, axis=0) + int(intercept)) * stats.concentration
-    scores = (backend.clip(misfit, low=0.0) + rounding) / (2 * free * free)
-    return xp.where(free > 0, scores, xp.full_like(free, math.inf)), rounding / (2 * free * free)
+    rotated = spectrum.rotated()
+    explained = (filters * filters * (a + 2 * b * ridges)).mT @ (rotated * rotated)
+    rounding = _rounding(backend, spectrum, filters, rotated)  # under which a misfit says nothing
+    free = 1 - (xp.sum(a * filters, axis=0)[:, None] + int(intercept)) * stats.concentration
+    scores = (backend.clip(stats.target_variance - explained, low=0.0) + rounding) / (2 * free**2)
+    return backend.unless_true(free > 0, scores, math.inf), rounding / (2 * free**2)
 
 
 def held_out(
-    backend: Backend, held: Moments, spectrum: Spectrum, ridges: Array
+    backend: Backend, held: Moments, by_output: bool, spectrum: Spectrum, ridges: Array
 ) -> tuple[Array, Array]:
+    """Unless it is `by_output`, each ridge gets only the outputs' sum, which costs far less."""
     xp, (stats, V, _, _), filters = backend.xp, spectrum, spectrum.filters(ridges)
     held = about(held, stats.feature_mean, stats.target_mean)
-    rotated = spectrum.rotated()
-    quadratic = (V.mT @ held.covariance @ V) * (rotated @ rotated.mT)
-    linear = backend.row_sums(rotated * (V.mT @ held.cross_covariance))
-    misfit = xp.sum(filters * (quadratic @ filters - 2 * linear), axis=0) + xp.sum(
-        held.target_variance
-    )
-    rounding = _rounding(backend, spectrum, backend.row_sums(rotated**2) * filters * filters)
-    return (backend.clip(misfit, low=0.0) + rounding) / 2, rounding / 2
+    rotated, covariance = spectrum.rotated(), V.mT @ held.covariance @ V
+    linear = held.target_variance - 2 * filters.mT @ (rotated * (V.mT @ held.cross_covariance))
+    rounding = _rounding(backend, spectrum, filters, rotated)
+    if by_output:
+        heads = (filters[:, i : i + 1] * rotated for i in range(ridges.shape[0]))
+        quadratic = xp.concat([backend.column_dots(W, covariance @ W) for W in heads])
+    else:
+        linear, rounding = backend.row_sums(linear), backend.row_sums(rounding)
+        quadratic = backend.column_dots(filters, (covariance * (rotated @ rotated.mT)) @ filters).mT
+    return (backend.clip(linear + quadratic, low=0.0) + rounding) / 2, rounding / 2
 
 
 def leave_one_out(
@@ -224,21 +230,21 @@ def leave_one_out(
 ) -> tuple[Array, Array]:
     xp, stats, d, k = backend.xp, spectrum.stats, spec.width, spec.outputs
     dtype, filters, rotated = ridges.dtype, spectrum.filters(ridges), spectrum.rotated()
-    scores = xp.zeros_like(ridges)
+    scores = xp.zeros((ridges.shape[0], k), dtype=dtype, device=backend.device)
     for part in chunks(backend, spec, batch, 4 * (d + k)):
         rows = prepare(backend, spec, part, dtype)
         shares = (
             1 if part.weights is None else backend.cast(part.weights, dtype)
         ) / stats.total_weight
         projected = rows.features_from(stats.feature_mean) @ spectrum.vectors
-        targets = (rows.targets - stats.target_mean)[..., None]
-        squares = []
-        for group in _groups(ridges.shape[0], max(d, targets.shape[0] // 8) * k):
-            heads = xp.reshape(rotated[..., None] * filters[:, None, group], (d, -1))
-            errors = backend.subtract_from(
-                xp.reshape(projected @ heads, (*targets.shape[:2], -1)), targets
-            )
-            squares.append(backend.column_dots(errors, errors)[:, 0, :])
+        targets = (rows.targets - stats.target_mean)[:, None, :]
         free = 1 - shares * (int(spec.intercept) + (projected * projected) @ filters)
-        scores = scores + xp.sum(shares * xp.concat(squares, axis=1) / (free * free), axis=0)
+        weights, sums = (shares / (free * free)).mT[:, None, :], []
+        for group in _groups(ridges.shape[0], max(d, targets.shape[0] // 8) * k):
+            heads = xp.reshape(filters[:, group, None] * rotated[:, None, :], (d, -1))
+            errors = xp.reshape(projected @ heads, (targets.shape[0], -1, k))
+            errors = backend.subtract_from(errors, targets)
+            squares = xp.permute_dims(errors * errors, (1, 0, 2))
+            sums.append((weights[group, ...] @ squares)[:, 0, :])
+        scores = scores + xp.concat(sums)
     return scores / 2, xp.zeros_like(scores)

@@ -37,7 +37,11 @@ def is_held(backend: Backend, strength: Array | float, dtype: DType) -> Array | 
     least = limits(backend, dtype).tiny
     if isinstance(strength, float):
         return strength == 0 or strength >= least
-    return backend.xp.reshape((strength == 0) | (backend.cast(strength, dtype) >= least), (1, 1))
+    return _as_matrix(backend, (strength == 0) | (backend.cast(strength, dtype) >= least))
+
+
+def _as_matrix(backend: Backend, strength: Array) -> Array:
+    return strength if strength.ndim else backend.xp.reshape(strength, (1, 1))
 
 
 def _remainder(backend: Backend, integers: Array, rounded: Array) -> Array:
@@ -79,13 +83,18 @@ def prepare(backend: Backend, spec: BatchSpec, batch: Batch, dtype: DType) -> Ro
         targets = backend.cast(labels.mT == classes[:, None], dtype).mT
     else:
         targets = widened(targets)
+    if batch.output_weights is not None:
+        targets = backend.unless_true(widened(batch.output_weights) != 0, targets, 0.0)
+    for factors in (batch.output_weights, batch.class_weight, batch.pos_weight):
+        if factors is not None:
+            checks.append(backend.everywhere(widened(factors) >= 0))
 
     if batch.previous_weight is not None:  # which may be large enough to make any pull count
         checks.append(is_held(backend, batch.prox, dtype))
     strengths = []
     for strength in (batch.ridge, batch.prox):
         if not isinstance(strength, float):
-            strength = xp.reshape(backend.cast(strength, dtype), (1, 1))
+            strength = _as_matrix(backend, backend.cast(strength, dtype))
             checks.append(strength >= 0)
         strengths.append(strength)
     valid: Array = True

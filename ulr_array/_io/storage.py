@@ -23,7 +23,7 @@ from ulr_array._training.model import Model
 from ulr_array._training.random_features import RandomFeatures
 
 FORMAT = "ulr-array"
-_VERSIONS = {"head": 1, "model": 1, "moments": 1, "state": 2}
+_VERSIONS = {"head": 1, "model": 1, "moments": 1, "state": 3}
 _KINDS = {"head": Head, "model": Model, "moments": Moments, "state": HeadState}
 _MAPS: dict[str, Any] = {"MLP": MLP, "LinearMap": LinearMap, "RandomFeatures": RandomFeatures}
 _SCALING = ("input_shift", "input_scale")
@@ -192,9 +192,8 @@ def _rebuild_state(manifest: Any, arrays: Entries, backend: Backend, loss: Loss 
         for name, shape in {"mean": (d,), "bias": (k,), "mass": (), "span": ()}.items():
             if tuple(arrays[name].shape) != shape:
                 raise TypeError(f"{name}, of shape {tuple(arrays[name].shape)}")
-        with backend.full_precision():
-            arrays = upgraded(arrays, blank.settings)
-    return _filled(blank, arrays, backend)
+    with backend.full_precision():
+        return _filled(blank, upgraded(arrays, blank.settings), backend)
 
 
 def _rebuild_model(manifest: Any, arrays: Entries, head: Head, feature_map: Any) -> Model:

@@ -33,6 +33,11 @@ class Accumulation:
     def gather(self, part: Validated) -> Array:
         """Returns a zero, to stand for the loss that is not yet known."""
         backend, spec, batch = part
+        if batch.output_weights is not None:
+            raise ValueError(
+                "exact accumulation takes a mask or weight for each row, and not for each output; "
+                "call the head on each micro-batch instead"
+            )
         self._plan = part.plan(self._state)
         stats = gather(backend, spec, batch.map(backend.detach), self._plan.dtype)
         if self._check and not is_sound(backend, stats):

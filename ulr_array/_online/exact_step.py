@@ -11,6 +11,10 @@ If M is the two Gram matrices, merged in those shares, that is
 
 Only the batch depends on the features, so the minimum's gradient in them is a times the batch's at
 the new head. The value is that minimum over a. At a = 1 it is the head of the batch alone.
+
+With weights E on the outputs, each would need a Gram matrix of its own. So the batch's loss is
+replaced by the quadratic above it that touches it at V₀, and that has each output's largest weight
+s in every row. It exceeds the loss by the mean of (s − E)δ²/2, where δ is the predictions' change.
 """
 
 from typing import NamedTuple
@@ -48,6 +52,7 @@ def exact_step(
     rhs = slope if probes is None else backend.xp.concat([slope, probes], axis=1)
     solved, reliable = system.solve(backend, M, strengths[..., 1:], rhs, checked)
     step = solved[..., :k] if a is None else a * solved[..., :k]
+    step = step if slopes.gain is None else slopes.gain * step
     change = backend.total(backend.subtract_scaled(pull * V, slope, step))
     value = backend.add_scaled(slopes.loss, 0.5, change[..., 0, 0])
     return Solved(step, V - step, value, reliable, solved[..., k:])

@@ -123,7 +123,7 @@ def _restarted_means(
     """The running means start from the first batch that a head reviews."""
     xp, recent, dtype = backend.xp, Recent.of(state), size.dtype
     curvature = xp.full_like(size, 1 / state.weight.shape[1])
-    if not isinstance(state.settings.loss, str):
+    if not (state.settings.is_squared or state.settings.is_logistic):
         V = system.about_mean(
             backend, state.weight, state.bias, state.mean, state.settings.intercept
         )

@@ -20,6 +20,7 @@ def preconditioned_step(
     """V₀ − V."""
     slope, tiny = backend.add_scaled(slopes.gradient, ridge, V), limits(backend, V.dtype).tiny
     step = system.apply_inverse(backend, inverse, slope)
+    step = step if slopes.gain is None else slopes.gain * step
     fall = backend.inner(slope, step)
     turn = fall[0, 0] / backend.clip(slopes.curvature_along(step), low=tiny)
     length = backend.xp.minimum(backend.cast(a, V.dtype), turn)

@@ -4,6 +4,7 @@ A freak, as in `memory`, teaches the head nothing. It is scored by the head turn
 proportion, which keeps its gradient an ordinary one.
 """
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ class Proposal(NamedTuple):
     reliable: Array | bool
     slopes: Slopes | None = None  # the batch's at that head, if they are known already
     inputs: Array | None = None  # U, if the rows are at hand
+    start: Array | None = None  # V₀
 
 
 class _Verdict(NamedTuple):
@@ -135,8 +137,8 @@ def propose(
         elif state.is_sketched:  # whose own steps are too short to keep up
             step = backend.select(chosen, backend.lerp(step, own.step, tuning.lag), step)
 
-    velocity = state.velocity
-    if velocity.shape[0] and not is_at_rest:
+    velocity, step = state.velocity, slopes.stretched(step)
+    if state.follows and not is_at_rest:
         # Predictions come after the optimiser's next step, which is much like its last.
         velocity = (_MOMENTUM * tuning.lag) * (velocity + step)
         step = step + velocity
@@ -150,10 +152,25 @@ def propose(
         bias=bias,
         velocity=velocity,
         working=working,
+        errors=_next_errors(backend, state, slopes, verdict),
         targets=targets,
         recent=recent,
     )
-    return proposal._replace(inputs=rows.inputs), new
+    return proposal._replace(inputs=rows.inputs, start=V), new
+
+
+def _next_errors(
+    backend: Backend, state: HeadState, slopes: Slopes, verdict: _Verdict | None
+) -> Array:
+    if slopes.errors is None:
+        return state.errors
+    old, latest = state.errors, backend.cast(slopes.errors, state.errors.dtype)
+    is_first = backend.cast((old == 0) | (old == math.inf), old.dtype)
+    share = backend.clip(is_first, low=_RUNNING_SHARE)
+    if slopes.gain is not None:
+        share = share * backend.cast(slopes.gain[0, :] > 0, old.dtype)
+    share = share if verdict is None else verdict.weight * share
+    return backend.lerp(backend.unless_true(old < math.inf, old, 0.0), latest, share)
 
 
 def _note(

@@ -1,9 +1,11 @@
 """The exact head for all the data, under a stateful head's settings."""
 
-from typing import Any
+import math
+import statistics
+from typing import Any, NamedTuple
 
 from ulr_array._api.distributed import raise_on_all_workers, require_agreement
-from ulr_array._api.fit_head import fit_stream
+from ulr_array._api.fit_head import fit_by_output, fit_stream
 from ulr_array._api.moments import gather_stream
 from ulr_array._api.select_ridge import score_moments
 from ulr_array._api.stream import Part, Stream
@@ -11,8 +13,9 @@ from ulr_array._backends import Array, Backend
 from ulr_array._checks import check_amount
 from ulr_array._core.dtypes import varies
 from ulr_array._core.head import Head
-from ulr_array._core.moments import Moments, about_origin
-from ulr_array._online.state import HeadState
+from ulr_array._core.moments import Moments, about_origin, error_bars
+from ulr_array._online.error_bars import remembering
+from ulr_array._online.state import HeadState, with_head
 from ulr_array._online.update import read_targets, require_shapes
 
 _NEWTON_RIDGE = 4e-3  # of the typical variance, at most
@@ -22,7 +25,8 @@ class _HeadStream(Stream):
     """Reads targets as `update_head` does."""
 
     def __init__(self, batches: Any, state: HeadState) -> None:
-        super().__init__(batches, ridge=0.0, intercept=state.settings.intercept)
+        settings = state.settings
+        super().__init__(batches, ridge=0.0, intercept=settings.intercept, **settings.factors)
         self._state = state
 
     def admit(self, features: Array, targets: Array, sample_weight: Array | None = None) -> Part:
@@ -32,10 +36,21 @@ class _HeadStream(Stream):
         return part
 
 
+class Refit(NamedTuple):
+    head: Head
+    ridge: float
+    stats: Moments | None = None  # for the squared loss, with each output's errors on new rows
+    errors: Array | None = None
+
+    def adopted_by(self, backend: Backend, state: HeadState) -> HeadState:
+        state = with_head(backend, state, self.head, self.ridge)
+        return state if self.stats is None else remembering(backend, state, self.stats, self.errors)
+
+
 def refit_head(
     backend: Backend, state: HeadState, batches: Any, ridge: float | None, in_memory: bool = False
-) -> tuple[Head, float]:
-    """The head for every worker's batches, and its ridge, which is chosen if none is set."""
+) -> Refit:
+    """The head for every worker's batches. Its ridge is chosen if none is set."""
     xp, settings = backend.xp, state.settings
     with raise_on_all_workers(backend):
         ridge = settings.ridge if ridge is None else check_amount("ridge", ridge)
@@ -46,13 +61,42 @@ def refit_head(
         dtype, shapes = xp.float64 if is_wide else xp.float32, state.weight.shape
         stream.admit(*(xp.zeros((0, n), dtype=dtype, device=backend.device) for n in shapes))
     require_agreement(backend, ridge, stream.spec.dtype)
-    stats = None
-    if ridge is None:
-        stats = gather_stream(backend, stream)
-        chosen = backend.asarray([[_choose_ridge(backend, state, stats)]], stats.covariance.dtype)
-        ridge = float(backend.column_max(chosen)[0, 0])  # in case workers round differently
+    stats = gather_stream(backend, stream) if ridge is None or settings.is_squared else None
+    if settings.is_squared and backend.anywhere(backend.asarray(stream.weighs_outputs)):
+        return _refit_by_output(backend, state, stream, stats, ridge)
+    ridge = _shared_ridge(backend, state, stats) if ridge is None else ridge
     options: dict[str, Any] = {"precision": settings.precision, "in_memory": in_memory}
-    return fit_stream(backend, stream, ridge, settings.loss, stats=stats, **options), ridge
+    head = fit_stream(backend, stream, ridge, settings.row_loss, stats=stats, **options)
+    if stats is None or not settings.is_squared:
+        return Refit(head, ridge)
+    with backend.full_precision():
+        return Refit(
+            head, ridge, stats, error_bars(backend, stats, ridge, settings.intercept).errors
+        )
+
+
+def _refit_by_output(
+    backend: Backend, state: HeadState, stream: Stream, stats: Any, ridge: float | None
+) -> Refit:
+    """Unless a ridge is given, each output chooses its own, and the median is reported."""
+    ridges, errors = [], [math.inf] * stream.spec.outputs
+
+    def ridge_of(output: int, own: Moments, share: float) -> float:
+        ridges.append(_shared_ridge(backend, state, own) if ridge is None else ridge / share)
+        with backend.full_precision():
+            bars = error_bars(backend, own, ridges[-1], state.settings.intercept)
+            errors[output] = float(bars.errors[0])
+        return ridges[-1]
+
+    head = fit_by_output(backend, stream, ridge_of)
+    typical = statistics.median(ridges) if ridge is None else ridge
+    return Refit(head, typical, stats, backend.asarray(errors, state.errors.dtype))
+
+
+def _shared_ridge(backend: Backend, state: HeadState, stats: Any) -> float:
+    """The same on every worker, although they may round differently."""
+    chosen = backend.asarray([[_choose_ridge(backend, state, stats)]], stats.covariance.dtype)
+    return float(backend.column_max(chosen)[0, 0])
 
 
 def _choose_ridge(backend: Backend, state: HeadState, stats: Moments) -> float:

@@ -46,10 +46,10 @@ def _strengths(
     backend: Backend, state: HeadState, per_row: Array, a: Array, noise: Array
 ) -> tuple[Array, Array]:
     """The ridge, and the damping against one batch, in the columns' units."""
-    loss, crowding = state.settings.loss, backend.clip(per_row, low=_LEAST_FEATURES_PER_ROW)
+    crowding = backend.clip(per_row, low=_LEAST_FEATURES_PER_ROW)
     if state.settings.is_squared:
         return backend.clip(noise * per_row * a, high=_RIDGE_CEILING), _DAMPING * noise * crowding
-    if not isinstance(loss, str):  # a user's loss has units of its own
+    if not state.settings.is_logistic:  # so the loss has units of its own
         return _RIDGE_CEILING * noise, noise * crowding
     ridge = backend.clip(_RIDGE_PER_CURVATURE * noise, high=_LOGISTIC_RIDGE_CEILING)
     # With the least damping, one confidently wrong row moves its own logits by about 3.

@@ -3,18 +3,18 @@
 import math
 
 from ulr_array._backends import Array
-from ulr_array._core.losses import Loss, row_loss
+from ulr_array._core.losses import RowLoss
 from ulr_array._online.step import Plan, design_of
 from ulr_array._online.update import Validated
 
 
-def stored_loss(validated: Validated, name: str | Loss, weight: Array, bias: Array) -> Array:
+def stored_loss(validated: Validated, loss: RowLoss, weight: Array, bias: Array) -> Array:
     """The mean loss with no penalty; NaN if the batch's values are not valid."""
     backend, spec, batch = validated
-    xp, loss = backend.xp, row_loss(name)
+    xp = backend.xp
     weight, bias = (backend.cast(x, spec.dtype) for x in (weight, bias))
     with backend.full_precision():
         design, valid = design_of(backend, Plan(spec, spec.dtype, loss), batch)
         predictions = backend.gemm(design.inputs, weight, 1.0, bias)
-        mean = design.mean(backend, loss.value(backend, predictions, design.targets))
+        mean = design.mean(backend, design.losses(backend, loss, predictions))
     return (mean if valid is True else xp.where(valid, mean, xp.full_like(mean, math.nan)))[0, 0]

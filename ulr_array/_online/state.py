@@ -7,11 +7,18 @@ from typing import Any, NamedTuple
 
 from ulr_array._accuracy.fallback import arithmetic_dtypes
 from ulr_array._backends import STATIC, Array, Backend, Record, backend_of, on_arrays_device
-from ulr_array._checks import check_amount, check_choice, check_count, check_flag, check_shape
+from ulr_array._checks import (
+    check_amount,
+    check_choice,
+    check_count,
+    check_factors,
+    check_flag,
+    check_shape,
+)
 from ulr_array._core.batch import BatchSpec
 from ulr_array._core.dtypes import dtype_name, float_dtype, widest
 from ulr_array._core.head import Head
-from ulr_array._core.losses import Loss, row_loss
+from ulr_array._core.losses import Loss, RowLoss, row_loss
 from ulr_array._online.system import RANK, column_units, sketching_matrix
 
 _PAPER_RIDGE, _PAPER_PROX = 1e-3, 2.0**-4
@@ -29,6 +36,27 @@ class Settings:
     memory: float | None
     intercept: bool
     precision: str
+    class_weight: tuple[float, ...] | None = None
+    label_smoothing: float = 0.0
+    pos_weight: tuple[float, ...] | None = None
+    delta: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, weights in self.factors.items():  # JSON gives lists, which cannot be hashed
+            object.__setattr__(self, name, None if weights is None else tuple(weights))
+
+    @property
+    def factors(self) -> dict[str, Any]:
+        return {"class_weight": self.class_weight, "pos_weight": self.pos_weight}
+
+    @property
+    def row_loss(self) -> RowLoss:
+        options = {"label_smoothing": self.label_smoothing, "delta": self.delta}
+        return row_loss(self.loss, **self.factors | options)
+
+    @property
+    def is_logistic(self) -> bool:
+        return isinstance(self.loss, str) and self.loss in ("logistic", "binary")
 
     @property
     def is_squared(self) -> bool:
@@ -106,7 +134,8 @@ class HeadState(Record):
 
     weight: Array  # (d, k)
     bias: Array  # (k,)
-    velocity: Array  # of V, where it may follow moving features; otherwise empty
+    velocity: Array  # of V, if it `follows` moving features; otherwise one row of zeros
+    errors: Array  # (k,): for the squared loss, the mean squared errors on fresh rows
     targets: Array  # (2, k): their mean, and the trend of the batches' means about it
     recent: Array  # a packed `Recent`
     columns: Array  # (3, d): the features' mean, variance and units
@@ -127,10 +156,10 @@ class HeadState(Record):
         batch_ridge: Array = None, batch_error: Array = None, steps: Array = None,
         skipped: Array = None, settings: Any = None, feature_dtype: Any = None, **memory: Array,
     ) -> None:  # fmt: skip
-        """It takes today's fields, or those of format version 1, which it upgrades."""
+        """It takes today's fields, or those of an earlier format, which it upgrades."""
         arrays = {"weight": weight, "bias": bias, "covariance": covariance, **memory}
         arrays |= {"steps": steps, "skipped": skipped}
-        if not memory:
+        if "errors" not in memory:
             arrays |= {"mass": mass, "mean": mean, "span": span, "ridge": ridge, "noise": noise}
             arrays = upgraded(arrays, settings)
         for name in ARRAYS:
@@ -147,6 +176,18 @@ class HeadState(Record):
         weight, bias = (backend.cast(x, dtype) for x in (self.weight, self.bias))
         return Head(weight, bias, has_output_axis=True)
 
+    @on_arrays_device
+    def predictive_std(self, features: Array) -> Array:
+        """For the squared loss: the standard deviation of new targets about `head.predict`.
+
+        It comes from each output's errors on recent batches, and from the remembered covariance.
+        """
+        from ulr_array._online.error_bars import error_bars_of  # which needs this module
+
+        backend = backend_of({"features": features, "the head": self.weight})
+        with backend.full_precision():
+            return error_bars_of(backend, self).std(features)
+
     @property
     def span(self) -> Array:
         return Tuning.of(self).span
@@ -159,7 +200,7 @@ class HeadState(Record):
     def noise(self) -> Array:
         """The share of the targets' variance left unexplained, or a `Loss`'s curvature, or 1."""
         noise = Tuning.of(self).noise
-        return 1 + 0 * noise if self.settings.loss in ("logistic", "binary") else noise
+        return 1 + 0 * noise if self.settings.is_logistic else noise
 
     @property
     def mean(self) -> Array:
@@ -187,6 +228,10 @@ class HeadState(Record):
     def is_solved(self) -> bool:
         """Whether its steps are exact, and not preconditioned."""
         return self.settings.is_squared and not self.is_sketched
+
+    @property
+    def follows(self) -> bool:
+        return self.is_solved and self.settings.memory is None
 
     # Fields of format version 1, as near as today's state has them.
     mass = property(lambda self: 1 + 0 * self.span)
@@ -235,10 +280,12 @@ def _blank(backend: Backend, d: int, k: int, settings: Settings) -> dict[str, Ar
     shapes = {
         "weight": (d, k),
         "bias": (k,),
+        # Never empty, since Orbax cannot store an empty array.
         "velocity": (
-            n if settings.is_squared and settings.memory is None and not is_sketched else 0,
+            n if settings.is_squared and settings.memory is None and not is_sketched else 1,
             k,
         ),
+        "errors": (k,),
         "targets": (2, k),
         "recent": (len(Recent._fields),),
         "columns": (3, d),
@@ -260,10 +307,15 @@ def _blank(backend: Backend, d: int, k: int, settings: Settings) -> dict[str, Ar
 
 def upgraded(stored: dict[str, Any], settings: Settings) -> dict[str, Array]:
     """The arrays of a state in today's format, from those of any released one."""
-    if "columns" in stored:
+    if "errors" in stored:
         return {name: stored[name] for name in ARRAYS}
-    # Version 1 weighted its covariance by `mass`, and had running means that are measured anew.
     backend, (d, k) = backend_of({"weight": stored["weight"]}), stored["weight"].shape
+    if "columns" in stored:  # version 2 had no errors, and an unused velocity was empty
+        added = {"errors": backend.xp.zeros_like(stored["bias"])}
+        if stored["velocity"].shape[0] == 0:
+            added["velocity"] = backend.xp.zeros_like(stored["bias"])[None, :]
+        return upgraded(stored | added, settings)
+    # Version 1 weighted its covariance by `mass`, and had running means that are measured anew.
     xp, arrays = backend.xp, _blank(backend, d, k, settings)
     names = ("weight", "bias", "mass", "mean", "covariance", "span", "ridge", "noise")
     old = {name: backend.cast(stored[name], widest(backend)) for name in names}
@@ -298,6 +350,10 @@ def init_head(
     precision: str = "auto",
     method: str = "auto",
     head: Head | None = None,
+    class_weight: Any = None,
+    label_smoothing: float = 0.0,
+    pos_weight: Any = None,
+    delta: float | None = None,
 ) -> HeadState:
     """The first state of a head that chooses its own memory, damping and ridge.
 
@@ -311,14 +367,27 @@ def init_head(
         method: "paper" tunes nothing: it is `memory=0`, with `ridge` 1e-3 unless given, and for
             other losses than the squared one the printed Newton step, with `prox` 1/16.
         head: A trained head to start from.
+        class_weight, label_smoothing, pos_weight, delta: As in `reduced_objective`. The weights
+            are read on the host, once.
     """
     d, k = check_count("in_features", in_features, 1), check_count("out_features", out_features, 1)
     check_flag("intercept", intercept)
-    settings = Settings(loss, *_strengths(loss, ridge, prox, memory, method), intercept, precision)
+    settings = Settings(
+        loss,
+        *_strengths(loss, ridge, prox, memory, method),
+        intercept,
+        precision,
+        None if class_weight is None else check_factors("class_weight", class_weight, k),
+        check_amount("label_smoothing", label_smoothing),
+        None if pos_weight is None else check_factors("pos_weight", pos_weight, k),
+        None if delta is None else check_amount("delta", delta),
+    )
+    if settings.class_weight is not None and not any(settings.class_weight):
+        raise ValueError("class_weight is all zero; some class needs a positive weight")
     backend = backend_of({"like": like})
     dtype = float_dtype(backend, "like", like)
     spec = BatchSpec((), 1, d, k, False, True, intercept, dtype)
-    row_loss(loss).check_spec(spec)
+    settings.row_loss.check_spec(spec)
     arithmetic_dtypes(backend, spec, precision)
     arrays = _blank(backend, d, k, settings)
     state = HeadState(**arrays, settings=settings, feature_dtype=dtype_name(backend, dtype))
@@ -366,4 +435,5 @@ def with_head(
     age = backend.clip(Recent.of(state).age, low=_TRUSTED_BATCHES)
     state = retuned(backend, state, age=age, ridge=state.ridge if ridge is None else ridge)
     weight, bias = copied(head.weight, state.weight), copied(head.bias, state.bias)
-    return dataclasses.replace(state, weight=weight, bias=bias, velocity=0 * state.velocity)
+    stale = {name: xp.zeros_like(getattr(state, name)) for name in ("velocity", "errors")}
+    return dataclasses.replace(state, weight=weight, bias=bias, **stale)

@@ -7,7 +7,8 @@ from ulr_array._accuracy.fallback import SolveResult, arithmetic_dtypes
 from ulr_array._backends import Array, Backend, DType
 from ulr_array._core.batch import Batch, BatchSpec
 from ulr_array._core.losses import RowLoss
-from ulr_array._core.newton.design import Design, prepare_design
+from ulr_array._core.newton.design import Design
+from ulr_array._core.newton.setting import prepare_design
 from ulr_array._core.newton.step import expansion_point
 from ulr_array._online import batch_head, review
 from ulr_array._online.proposal import Proposal, propose
@@ -66,6 +67,11 @@ def score_rows(
         loss, slopes = proposal.slopes.loss, proposal.slopes.rows
     weight, narrowed = V[:d, :], backend.cast(V[:d, :], spec.dtype)
     grad = backend.gemm(backend.cast(slopes, spec.dtype), narrowed.mT, 1 / rows.design.rows)
+    if proposal.slopes is None and rows.design.emphasis is not None:  # see `exact_step`
+        design, change = rows.design, V - proposal.start
+        excess = (design.emphasis.largest - design.entries) * (proposal.inputs @ change)
+        moved = backend.gemm(design.weighted(backend, excess), change[:d, :].mT, 1 / design.rows)
+        grad = grad + backend.cast(moved, spec.dtype)
     if spec.intercept:
         bias = backend.gemm(backend.cast(mean, V.dtype)[None, :], weight, -1.0, V[d:, :])
     else:
@@ -80,7 +86,7 @@ def score_rows(
 def commit(backend: Backend, old: HeadState, new: HeadState, reliable: Array) -> HeadState:
     """The new state, or else the old one with one more batch skipped."""
     kept = [
-        y if x is y or 0 in y.shape else backend.select(reliable, backend.cast(x, y.dtype), y)
+        y if x is y else backend.select(reliable, backend.cast(x, y.dtype), y)
         for x, y in zip(arrays_of(new), arrays_of(old)[: -len(COUNTS)], strict=False)
     ]
     taken = backend.cast(reliable, old.steps.dtype)
@@ -169,7 +175,8 @@ def tuned_step(
     if batch.expansion is not None and not settings.is_squared:
         around = expansion_point(backend, design, batch, backend.xp.zeros_like(design.targets))
     rows = Rows(backend, design, plan.loss, spec.intercept)
-    proposal, new = learn(backend, plan, state, rows.summary(around, plan.dtype), with_batch_head)
+    summary = rows.summary(around, plan.dtype, state.targets[0, :])
+    proposal, new = learn(backend, plan, state, summary, with_batch_head)
     result = score_rows(backend, spec, rows, new.mean, proposal)
     result = result if valid is True else result._replace(reliable=result.reliable & valid)
     return conclude(backend, None, result, state, new)

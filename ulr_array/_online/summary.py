@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ulr_array._backends import Array, Backend, DType
-from ulr_array._core.losses import Custom, RowLoss
+from ulr_array._core.losses import Custom, Huber, RowLoss
 from ulr_array._core.moments import Moments, about_origin
 from ulr_array._core.newton.design import Design
 from ulr_array._core.ridge import centre, cross_covariance, residual
@@ -33,6 +33,11 @@ class Slopes(NamedTuple):
     # For a loss whose curvature may grow without bound: its value along a step, by length.
     loss_along: Callable[[Array], Callable[[Array], Array]] | None = None
     rows: Array | None = None  # each row's weighted gradient in its predictions, (m, k)
+    errors: Array | None = None  # for the squared loss: each output's mean square, or 0 if unseen
+    # If outputs have weights. Their steps are divided by each one's largest, (1, k), under which
+    # the shared Gram matrix understates no output's curvature. A step may then be `stretched`.
+    gain: Array | None = None
+    stretched: Callable[[Array], Array] = lambda step: step
 
 
 class Centred(NamedTuple):
@@ -74,9 +79,11 @@ def of_moments(backend: Backend, stats: Moments, intercept: bool) -> Summary:
 
         def slopes_at(V: Array) -> Slopes:
             slope, level = Sigma @ V - C, u @ V - y
-            varying = xp.sum(stats.target_variance) + xp.sum(V * (slope - C))
-            loss = (backend.clip(varying, low=0.0) + level @ level) / 2
-            return Slopes(loss, slope + u[:, None] * level, None, lambda x: xp.sum(x * (gram @ x)))
+            varying = stats.target_variance + xp.sum(V * (slope - C), axis=0)
+            errors, gradient = backend.clip(varying, low=0.0) + level**2, slope + u[:, None] * level
+            return Slopes(
+                xp.sum(errors) / 2, gradient, None, lambda x: xp.sum(x * (gram @ x)), errors=errors
+            )
 
         return Centred(xp.linalg.diagonal(gram) + 0, gram, slopes_at)
 
@@ -87,6 +94,11 @@ def of_moments(backend: Backend, stats: Moments, intercept: bool) -> Summary:
 def bordered(backend: Backend, x: Array, axis: int) -> Array:
     """With one more row or column, of zeros."""
     return backend.xp.concat([x, backend.xp.zeros_like(x[:, :1] if axis else x[:1, :])], axis=axis)
+
+
+def _inverse(backend: Backend, x: Array) -> Array:
+    """1/x, or 0 for 0."""
+    return backend.unless_true(x != 0, 1 / x, 0.0)
 
 
 class Rows:
@@ -119,16 +131,25 @@ class Rows:
     def squared_error(self, U: Array, V: Array) -> tuple[Array, Array]:
         """The mean squared loss, and the rows' weighted residuals."""
         R = residual(self.backend, U, self.design.targets, V)
-        weighted = self._weighted(R)
+        weighted = self._weighted(self.design.scaled(R))
         return self._mean(weighted, R, 0.5), weighted
 
-    def summary(self, around: Array | None, dtype: DType) -> Summary:
-        """The loss is expanded `around` these predictions, if any. A spread has this dtype."""
-        backend, (z, y, w, m) = self.backend, self.design
+    def _column_means(self, weighted: Array, y: Array) -> Array:
+        """Of each output's products, (1, k)."""
+        sums = self.backend.column_dots(weighted, y)
+        return self.backend.all_reduce_sum(sums) / self.design.rows
+
+    def summary(self, around: Array | None, dtype: DType, usual: Array) -> Summary:
+        """The loss is expanded `around` these predictions, if any. A spread has this dtype.
+
+        An output that has no weight in these rows is given its `usual` mean.
+        """
+        backend, (z, y, w, m, E, emphasis, _) = self.backend, self.design
+        counted = None if emphasis is None else E
 
         def target_size(point: Array) -> Array:
             apart = y - point
-            return self._mean(self._weighted(apart), apart)
+            return self._mean(self._weighted(apart if counted is None else counted * apart), apart)
 
         def spread() -> Spread:
             weights = None if w is None else backend.cast(w, dtype)
@@ -156,25 +177,39 @@ class Rows:
             return Centred(squares, gram, lambda V: self._slopes(U, V, around), U)
 
         concentration = 1 / m if w is None else self._mean(w, w, 1 / m)
-        mean = Sample(backend, m, z.dtype, True, w, None).mean(y)[0, :]
+        average = Sample(backend, m, z.dtype, True, w, None).mean
+        if counted is None:
+            mean = average(y)[0, :]
+        else:
+            usual = backend.cast(usual, y.dtype)
+            mean = (
+                usual + (average(counted * (y - usual)) * _inverse(backend, average(counted)))[0, :]
+            )
         return Summary(concentration, mean, target_size, spread, about)
 
     def _slopes(self, U: Array, V: Array, around: Array | None) -> Slopes:
-        backend, loss, (_, y, _, m) = self.backend, self.loss, self.design
-        predict, curvature, loss_along = self.design._replace(inputs=U).predict, None, None
+        backend, loss, design = self.backend, self.loss, self.design
+        y, scaled, xp = design.targets, design.scaled, backend.xp
+        predict, curvature, loss_along, errors = design._replace(inputs=U).predict, None, None, None
         product: Callable[[Array], Array]
-        if type(loss) is RowLoss:
-            value, rows = self.squared_error(U, V)
-            slopes, product = rows, lambda x: x
+        if loss.is_squared:
+            R = residual(backend, U, y, V)
+            slopes = rows = self._weighted(scaled(R))
+            errors, product = self._column_means(rows, R)[0, :], scaled
+            value = xp.sum(errors) / 2
         else:
             start = predict(V)
-            losses, gradient, product = loss.first_order(backend, start, y)
-            value, slopes = self._average(losses), self._weighted(gradient)
-            rows = slopes
-            # By Fisher's identity the squared gradient has the Hessian's trace as its mean.
-            curvature = self._mean(slopes, gradient, 1 / (y.shape[1] - loss.ignores_shifts))
+            losses, gradient, plain_product = loss.first_order(backend, start, y)
+            losses = losses if design.entries is None else design.losses(backend, loss, start)
+            value, slopes = self._average(losses), self._weighted(scaled(gradient))
+            rows, product = slopes, lambda x: scaled(plain_product(x))
+            if isinstance(loss, Huber):
+                ones = xp.ones_like(start)
+                curvature = self._mean(self._weighted(product(ones)), ones, 1 / y.shape[1])
+            else:  # by Fisher's identity the squared gradient has the Hessian's trace as its mean
+                curvature = self._mean(slopes, gradient, 1 / (y.shape[1] - loss.ignores_shifts))
             if around is not None:
-                expansion = loss.expand(backend, around, y)
+                expansion = design.expand(backend, loss, around)
                 slopes = expansion.gradient + expansion.precise_product(start - around)
                 slopes, product = self._weighted(slopes), expansion.product
         if isinstance(loss, Custom):
@@ -191,5 +226,23 @@ class Rows:
             moved = predict(step)
             return self._mean(self._weighted(product(moved)), moved)
 
-        gradient = backend.all_reduce_sum(backend.gemm(U.mT, slopes, 1 / m))
-        return Slopes(value, gradient, curvature, curvature_along, loss_along, rows)
+        gradient = backend.all_reduce_sum(backend.gemm(U.mT, slopes, 1 / design.rows))
+        plain = Slopes(value, gradient, curvature, curvature_along, loss_along, rows, errors)
+        if design.emphasis is None:
+            return plain
+        mean, largest = design.emphasis
+
+        def stretched(step: Array) -> Array:
+            """As if each output had been seen in every row, but not past its own minimum."""
+            moved = predict(step)
+            bend = self._column_means(self._weighted(product(moved)), moved)
+            turn = backend.column_dots(backend.cast(gradient, step.dtype), step)
+            turn = backend.clip(turn * _inverse(backend, bend), low=1.0)
+            return step * xp.minimum(turn, largest * _inverse(backend, mean))
+
+        return plain._replace(
+            curvature=None if curvature is None else curvature / xp.mean(mean),
+            errors=None if errors is None else errors * _inverse(backend, mean)[0, :],
+            gain=_inverse(backend, largest),
+            stretched=stretched if loss.is_separable else plain.stretched,
+        )

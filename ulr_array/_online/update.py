@@ -3,18 +3,19 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ulr_array._accuracy.by_output import solve_by_output
 from ulr_array._accuracy.fallback import SolveResult, arithmetic_dtypes, remedy, warn
 from ulr_array._accuracy.newton import Options, solve_newton
 from ulr_array._accuracy.squared import solve_squared
 from ulr_array._api.distributed import diagnosis, validate_on_workers
 from ulr_array._api.objective import shape_like
-from ulr_array._api.validation import hand_over, validate_and_flatten
+from ulr_array._api.validation import features_last, hand_over, validate_and_flatten
 from ulr_array._backends import Array, Backend, Workers, backend_of, on_arrays_device
 from ulr_array._checks import check_flag
 from ulr_array._core.batch import Batch, BatchSpec
 from ulr_array._core.dtypes import is_float, is_integer
 from ulr_array._core.head import Head, Reduced
-from ulr_array._core.losses import Custom, row_loss
+from ulr_array._core.losses import Custom
 from ulr_array._core.newton.step import NewtonConfig, value_at
 from ulr_array._online.state import HeadState, mapped, retuned
 from ulr_array._online.step import (
@@ -34,7 +35,7 @@ class Validated(NamedTuple):
 
     def plan(self, state: HeadState) -> Plan:
         dtype = arithmetic_dtypes(self.backend, self.spec, state.settings.precision)[-1]
-        return Plan(self.spec, dtype, row_loss(state.settings.loss))
+        return Plan(self.spec, dtype, state.settings.row_loss)
 
 
 @on_arrays_device
@@ -46,6 +47,7 @@ def update_head(
     sample_weight: Array | None = None,
     expansion: Array | None = None,
     check: bool = False,
+    feature_dim: int = -1,
 ) -> tuple[Reduced, HeadState]:
     """Learn from one batch. Returns its loss and gradient, and the next state.
 
@@ -53,7 +55,7 @@ def update_head(
         state: From `init_head` or the last call. It is not modified, and never differentiated.
         features: (..., d).
         targets: Floating-point (..., k), or (...) if k is 1; or integer labels (...).
-        sample_weight, expansion: As in `reduced_objective`.
+        sample_weight, expansion, feature_dim: As in `reduced_objective`.
         check: Read values on the host, and raise for bad ones. Without it nothing is read, and a
             batch that is not finite or cannot be solved reliably is skipped: `value` is NaN,
             `grad` is zero, `reliable` is false, and the state changes only in `skipped`.
@@ -61,7 +63,8 @@ def update_head(
     `out.head` is the head at which the gradient was taken; predict with `state.head`. A framework
     can take the first derivative of `out.value`, with the head's own choices held fixed.
     """
-    validated = validate_for_head(state, features, targets, sample_weight, expansion, check=check)
+    given = features_last(feature_dim, features, targets, sample_weight, expansion)
+    validated = validate_for_head(state, *given, check=check)
     result, new = advance(validated, state, check)
     backend = validated.backend
     result = backend.run(with_head_unless_reliable, None, result, mapped(state, backend.detach))
@@ -70,7 +73,7 @@ def update_head(
         refused = (backend.refuse_derivative(x, *sources) for x in result[1:5])
         value = attach(validated, state, result)[None, None]
         result = SolveResult(*[value, *refused, result.reliable])
-    return shape_like(backend, validated.spec, features, result), new
+    return shape_like(backend, validated.spec, features, result, None, feature_dim), new
 
 
 def read_targets(state: HeadState, features: Array, targets: Array) -> tuple[Array, int | None]:
@@ -114,6 +117,7 @@ def validate_for_head(
         expansion = expansion if classes or targets.ndim == features.ndim else expansion[..., 0]
     data: dict[str, Any] = {"ridge": 0.0, "classes": classes, "sample_weight": sample_weight}
     data |= {"intercept": state.settings.intercept, "expansion": expansion}
+    data |= {"may_weigh_outputs": True, **state.settings.factors}
     if workers is None:
         validated = Validated(
             *validate_and_flatten(features, targets, may_be_empty=may_be_empty, **data)
@@ -121,6 +125,8 @@ def validate_for_head(
     else:
         validated = Validated(*validate_on_workers(workers, check, None, features, targets, **data))
     require_shapes(state, validated.spec)
+    if validated.batch.output_weights is not None:
+        state.settings.row_loss.check_batch(validated.spec, validated.batch)
     return validated
 
 
@@ -148,7 +154,7 @@ def advance(
     batch = batch.map(caller.detach)
     if caller.is_tracked(state.weight, state.bias):
         state = mapped(state, caller.detach)
-    loss, arrays = row_loss(state.settings.loss), [*batch.arrays(), state.weight]
+    loss, arrays = state.settings.row_loss, [*batch.arrays(), state.weight]
     checked, backend = check and caller.is_readable(*arrays), caller
     m = batch.features.shape[0]
     # A user's own loss expects the user's own arrays.
@@ -197,16 +203,18 @@ def _untuned_step(
     if settings.prox or not settings.is_squared:
         batch = _anchored(batch, state)
     dtypes = arithmetic_dtypes(backend, spec, settings.precision)
-    loss = row_loss(settings.loss)
+    loss = settings.row_loss
     diagnose = diagnosis(backend, spec, batch, loss) if checked else None
     if settings.is_squared:
-        result = solve_squared(backend, spec, batch, dtypes, "auto", diagnose)
+        solve = solve_squared if batch.output_weights is None else solve_by_output
+        result = solve(backend, spec, batch, dtypes, "auto", diagnose)
     else:
         options = Options(loss, False, None, None)
         result = solve_newton(backend, spec, batch, dtypes, "auto", diagnose, options)
     result = SolveResult(*map(backend.detach, result))
     new = retuned(backend, state, span=1.0, ridge=batch.ridge)
     new = replace(new, weight=result.weight, bias=result.bias[0, :])
+    new = replace(new, errors=backend.xp.zeros_like(new.errors))  # a refit's no longer hold
     return backend.call(conclude, None, result, state, new)
 
 
@@ -223,6 +231,8 @@ def attach(validated: Validated, state: HeadState, result: SolveResult) -> Array
     value, carrier = value[0, 0], value[0, 0] if is_alone else xp.zeros_like(value[0, 0])
     if is_float(backend, batch.features):
         carrier = backend.with_gradient(carrier, batch.features, grad)
+    if batch.output_weights is not None and backend.is_tracked(batch.output_weights):
+        carrier = carrier + backend.refuse_derivative(xp.zeros_like(value), batch.output_weights)
     if is_alone:
         return carrier
 

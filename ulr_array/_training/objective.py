@@ -38,7 +38,7 @@ class Objective:
         if not self.chooses_ridge:
             return self.fit(z, y)
         state = state or self.first_state(z, y)
-        return refit_head(backend_of({"z": z}), state, [(z, y)], None, in_memory=True)[0]
+        return refit_head(backend_of({"z": z}), state, [(z, y)], None, in_memory=True).head
 
     def first_state(self, z: Array, y: Array, **options: Any) -> HeadState:
         outputs = self.classes or math.prod(y.shape[1:])

@@ -49,7 +49,7 @@ class Rule:
 
     @property
     def is_squared(self) -> bool:
-        return type(self.loss) is RowLoss
+        return self.loss.is_squared
 
 
 def first_iterate(

@@ -1,5 +1,7 @@
 """What every estimator does around its learner: scaling, epochs, early stopping and storage."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +27,7 @@ from ulr_array._training.source import Chunk
 from ulr_array.sklearn import _arrays
 from ulr_array.sklearn._learners import Job, Learner
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Fitting(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -110,6 +112,26 @@ class Fitting(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return backend_of({"X": x}).xp.concat([model.predict(part) for part in rows])
 
     @on_arrays_device
+    def _output_std(self, X: Any) -> Array:
+        """Of the standardised targets."""
+        (model, x), fitted = self._model_for(X), self._fitted
+        backend = backend_of({"X": x})
+        if solved := _arrays.placed(backend, fitted.get("solved")):
+            stats = ulr.Moments(**solved["moments"])
+            std = functools.partial(stats.predictive_std, ridge=solved["ridge"])
+        elif "errors" in (state := _arrays.placed(backend, fitted["memory"].get("head", {}))):
+            blank = ulr.init_head(*state["weight"].shape, like=x, ridge=self.ridge)
+            std = functools.partial(dataclasses.replace(blank, **state).predictive_std)
+        else:
+            raise ValueError(
+                "return_std needs the features' covariance, which SGD never forms and earlier "
+                "releases did not keep; fit again, with solver='exact' if there is a solver"
+            )
+        size = max(4096, 4 * self._n_features_out)  # each chunk factorises the covariance again
+        rows = [x[i : min(i + size, x.shape[0]), :] for i in range(0, x.shape[0], size)]
+        return backend.xp.concat([std(model.transform(part)) for part in rows])
+
+    @on_arrays_device
     def _learn(self, X: Any, y: Any, weights: Any, classes: Any, partial: bool) -> None:
         self._check_shared_parameters()
         is_new = not self.__sklearn_is_fitted__()
@@ -153,6 +175,7 @@ class Fitting(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                 job.params = kept["params"]
                 head = job.solve(job.moments(data))
                 kept["head"] = [head.weight, head.bias]
+        kept["solved"] = job.solved if is_regressor(self) else None
         self.n_iter_ = fitted["epochs"] + done
         progress = {"epochs": self.n_iter_, "solver": solver, "version": FORMAT_VERSION}
         self._fitted = fitted | _arrays.on_host(kept) | progress

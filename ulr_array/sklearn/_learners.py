@@ -15,6 +15,7 @@ import ulr_array as ulr
 from ulr_array._api.select_ridge import reliable_choice, score_moments
 from ulr_array._api.validation import validate_and_flatten
 from ulr_array._backends import Array, Backend
+from ulr_array._core.losses import row_loss
 from ulr_array._online.scoring import stored_loss
 from ulr_array._online.state import upgraded
 from ulr_array._online.update import Validated
@@ -39,6 +40,7 @@ class Job:
     ridge: float | None
     rng: np.random.Generator
     head: ulr.Head | None = None
+    solved: dict[str, Any] | None = None  # the moments and the ridge of the last solve
 
     def moments(self, data: Chunk, advance: Advance | None = None) -> ulr.Moments:
         options: dict[str, Any] = {"classes": self.classes, "sample_weight": data.weights}
@@ -47,10 +49,11 @@ class Job:
         )
 
     def solve(self, stats: ulr.Moments) -> ulr.Head:
+        ridge = 1.0 if self.ridge is None else self.ridge
         if self.ridge is None and stats.concentration < 1:
-            choice = reliable_choice(stats, score_moments(stats, None, None, True), True)
-            return ulr.fit_head(stats, ridge=choice.ridge)
-        return ulr.fit_head(stats, ridge=1.0 if self.ridge is None else self.ridge)
+            ridge = reliable_choice(stats, score_moments(stats, None, None, True), True).ridge
+        self.solved = {"moments": dict(vars(stats)), "ridge": ridge}
+        return ulr.fit_head(stats, ridge=ridge)
 
     def first_noise(self, data: Chunk) -> float:
         """The share of the standardised targets that these features would fail to predict."""
@@ -65,7 +68,9 @@ class Job:
             z, data.targets, ridge=0.0, classes=self.classes, sample_weight=data.weights
         )
         return float(
-            stored_loss(Validated(*validated), self.loss, self.head.weight, self.head.bias)
+            stored_loss(
+                Validated(*validated), row_loss(self.loss), self.head.weight, self.head.bias
+            )
         )
 
 

@@ -32,9 +32,17 @@ class Regression(RegressorMixin):  # type: ignore[misc]
         return self
 
     @on_arrays_device
-    def predict(self, X: Any) -> Array:
-        outputs = self._outputs(X)
-        return outputs if self._has_output_axis else outputs[:, 0]
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """With `return_std`, also the standard deviation of new targets about the predictions.
+
+        That includes the noise, and leaves out the uncertainty of the features themselves.
+        """
+        results = [self._outputs(X)]
+        if return_std:
+            std = self._output_std(X)
+            results.append(std * backend_of({"X": std}).asarray(self._target_scaling[1], std.dtype))
+        results = [x if self._has_output_axis else x[:, 0] for x in results]
+        return tuple(results) if return_std else results[0]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R²."""

@@ -1,7 +1,7 @@
 """Keeping a state in buffers that stay at one address, as CUDA graphs need."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +12,14 @@ from ulr_array._core.dtypes import widest
 from ulr_array._online.state import ARRAYS, COUNTS, HeadState, Settings, from_arrays, upgraded
 from ulr_array._online.step import Timing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # `weight` and `bias` are left for the module's properties, which are shaped like a Linear's.
 NAMES = ("head_weight", "head_bias", *ARRAYS[2:])
 MOMENTS = NAMES[2 : -len(COUNTS)]  # and the rest of the working memory
 # The buffers of version 1, and the first numbers in its `tuning`.
-FIRST_NAMES = (*NAMES[:2], "mean", "covariance", "lag", *COUNTS, "tuning")
+_FIRST_NAMES = (*NAMES[:2], "mean", "covariance", "lag", *COUNTS, "tuning")
 _FIRST_TUNING = ("mass", "span", "ridge", "wanted_span", "lag_signal", "noise")
+_SECOND_NAMES = tuple(name for name in NAMES if name != "errors")
 
 
 class Start(NamedTuple):
@@ -32,9 +33,18 @@ def as_state(buffers: list[Array], settings: Settings, dtype: Any = None) -> Hea
     return from_arrays(buffers, settings, "float64" if dtype == torch.float64 else "float32")
 
 
-def from_version_1(buffers: dict[str, Array], settings: Settings) -> dict[str, Array]:
-    stored = {name.removeprefix("head_"): buffers[name] for name in FIRST_NAMES}
-    stored |= zip(_FIRST_TUNING, buffers["tuning"], strict=False)
+def earlier_names(has: Callable[[str], bool]) -> tuple[str, ...]:
+    """The buffers of the earlier format that a head is in, or none."""
+    is_current = has("errors")
+    return next(
+        (x for x in (_FIRST_NAMES, _SECOND_NAMES) if all(map(has, x)) and not is_current), ()
+    )
+
+
+def from_earlier(buffers: dict[str, Array], settings: Settings) -> dict[str, Array]:
+    stored = {name.removeprefix("head_"): x for name, x in buffers.items()}
+    if "columns" not in buffers:
+        stored |= zip(_FIRST_TUNING, buffers["tuning"], strict=False)
     return dict(zip(NAMES, upgraded(stored, settings).values(), strict=True))
 
 

@@ -6,6 +6,7 @@ import torch
 
 from ulr_array._api.differentiable import check_keywords, solve_or_nan
 from ulr_array._api.distributed import raise_on_all_workers
+from ulr_array._api.validation import features_last
 from ulr_array._backends import Array, Workers, backend_of
 from ulr_array._backends.torch import is_transformed
 from ulr_array._backends.torch_workers import workers_of
@@ -27,7 +28,7 @@ def reduced_loss(
 
     Args:
         features, targets, ridge, options: As in `reduced_objective`.
-        mask: Booleans shaped like the rows; false leaves a row out.
+        mask: Booleans shaped like the rows, or like their outputs; false leaves one out.
         ignore_index: A label that leaves its row out.
         process_group: Solve over the rows of all its ranks. Each gets the same value, and a
             gradient that `DistributedDataParallel`'s average turns into the whole batch's.
@@ -80,8 +81,11 @@ def _weigh_rows(
     workers, backend = None if group is None else workers_of(group), backend_of({"z": features})
     checked = options.get("check", True) and backend.is_readable(features)
     with raise_on_all_workers(backend.among(workers if checked else None)):
-        weights = row_weights(features, targets, options.get("sample_weight"), mask, ignore_index)
-    options["sample_weight"] = weights
+        axis, loss = options.get("feature_dim", -1), options.get("loss")
+        rows = features_last(axis, features, targets, options.get("sample_weight"), mask)
+        weights = row_weights(*rows, ignore_index, loss, workers is None)
+    is_by_output = weights is not None and weights.ndim == features.ndim
+    options["sample_weight"] = weights.movedim(-1, axis) if is_by_output else weights
     return workers
 
 

@@ -1,6 +1,7 @@
 """`ReducedHead`: the stateful head as a module."""
 
 import copy
+import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -9,13 +10,14 @@ from torch import nn
 
 from ulr_array._accuracy.fallback import warn
 from ulr_array._api.distributed import raise_on_all_workers
+from ulr_array._api.validation import features_last
 from ulr_array._backends import Array, Backend, backend_of
 from ulr_array._backends.torch_workers import workers_of
 from ulr_array._checks import check_flag
 from ulr_array._core.head import Head
 from ulr_array._core.losses import Loss
 from ulr_array._online.accumulation import Accumulation
-from ulr_array._online.refit import refit_head
+from ulr_array._online.refit import Refit, refit_head
 from ulr_array._online.scoring import stored_loss
 from ulr_array._online.state import init_head, with_head
 from ulr_array._online.update import solve_again
@@ -36,9 +38,11 @@ class ReducedHead(StateModule):
 
     Args:
         in_features, out_features: As in `nn.Linear`.
-        loss: "squared" (‖error‖²/2 a row), "logistic", "binary" or a `Loss`.
+        loss: "squared" (‖error‖²/2 a row), "huber", "logistic", "binary" or a `Loss`.
+        class_weight, label_smoothing, pos_weight, delta: As in `reduced_objective`, and in torch.
+        feature_dim: The features' axis, such as 1 for channels first. Outputs are on it too.
         ridge, prox, memory, intercept, precision, method: Overrides, as in `init_head`.
-        ignore_index: A label that leaves its row out.
+        ignore_index: A label that leaves its row out. For "binary" it leaves out that one entry.
         check: Read values on the host, and raise for bad ones. Without it a batch that is not
             finite or cannot be solved is skipped: its loss is NaN and its gradient zero.
         process_group, sync: The head spans this group, or the default one if there is one,
@@ -50,6 +54,7 @@ class ReducedHead(StateModule):
     """
 
     _is_told = False  # whether it has ever been given targets
+    feature_dim = -1  # also for heads that were pickled without one
 
     def __init__(
         self,
@@ -63,6 +68,11 @@ class ReducedHead(StateModule):
         intercept: bool = True,
         precision: str = "auto",
         method: str = "auto",
+        class_weight: Any = None,
+        label_smoothing: float = 0.0,
+        pos_weight: Any = None,
+        delta: float | None = None,
+        feature_dim: int = -1,
         ignore_index: int | None = -100,
         check: bool = False,
         process_group: Any = None,
@@ -74,6 +84,8 @@ class ReducedHead(StateModule):
         check_flag("sync", sync)
         if ignore_index is not None and type(ignore_index) is not int:
             raise TypeError(f"ignore_index must be an integer or None; got {ignore_index!r}")
+        if type(feature_dim) is not int:
+            raise TypeError(f"feature_dim must be an integer; got {feature_dim!r}")
         if process_group is not None and not sync:
             raise ValueError("sync=False keeps the head to this rank; leave out process_group")
         like = torch.empty(0, device=device, dtype=dtype)
@@ -88,9 +100,13 @@ class ReducedHead(StateModule):
             intercept=intercept,
             precision=precision,
             method=method,
+            class_weight=class_weight,
+            label_smoothing=label_smoothing,
+            pos_weight=pos_weight,
+            delta=delta,
         )
         super().__init__(state, like)
-        self.ignore_index, self.check = ignore_index, check
+        self.feature_dim, self.ignore_index, self.check = feature_dim, ignore_index, check
         self.process_group, self.sync = process_group, sync
 
     @classmethod
@@ -124,25 +140,38 @@ class ReducedHead(StateModule):
         Args:
             features: (..., in_features).
             targets: Floating-point (..., out_features), or integer labels (...).
-            sample_weight: (...), normalised by its sum.
-            mask: Booleans (...); false leaves a row out, whatever it holds.
+            sample_weight: (...), normalised by its sum; or (..., out_features), for each output.
+            mask: Booleans of either shape. False leaves a row or a target out, whatever it holds.
         """
         if targets is None:
             return self._predict(features, sample_weight, mask)
-        rows, buffers = Rows(features, targets, sample_weight, mask), self._state_buffers()
+        rows, buffers = self._rows(features, targets, sample_weight, mask), self._state_buffers()
         if not self.training or self._take_part is not None:
             validated = validate(self._recipe()._replace(sync=False), self._as_state(buffers), rows)
             if self._take_part is not None:
                 return self._take_part(validated)
-            return stored_loss(validated, self.settings.loss, *self._stored())
+            return stored_loss(validated, self.settings.row_loss, *self._stored())
         if is_recomputing():
             return repeated_loss(self._recipe(), self._calls.recall(), rows)
         loss, start = training_loss(self._recipe(), buffers, rows, self._count_call())
         self._calls.record(start)
         # Module's own __setattr__ would cost as much as the solve of a small head.
-        self.__dict__["_last_step"] = [*start.buffers, features.detach()]
+        self.__dict__["_last_step"] = [*start.buffers, rows.features.detach()]
         self.__dict__["_is_told"] = True
         return loss
+
+    def predictive_std(self, features: Array) -> Array:
+        """For the squared loss: the standard deviation of new targets about the predictions.
+
+        It includes the noise, which is estimated for each output, and takes the features as given.
+        After `refit` it is that of all the rows, and otherwise it follows the recent batches.
+        """
+        source: Any = self.state
+        if self._refit is not None and torch.equal(self._refit[0], self.errors):
+            source = self._refit[1]
+        std = source.predictive_std(features_last(self.feature_dim, features)[0])
+        std = std.movedim(-1, self.feature_dim)
+        return std.to(features.dtype) if features.is_floating_point() else std
 
     def solve_again(
         self,
@@ -160,17 +189,13 @@ class ReducedHead(StateModule):
         if self._last_step is None:
             raise RuntimeError("solve_again repeats the last training call, and there is none")
         *before, old = self._last_step
-        if features.shape != old.shape:
+        rows = self._rows(features, targets, sample_weight, mask)
+        if rows.features.shape != old.shape:
             raise ValueError(
                 f"features has shape {tuple(features.shape)}, but the last batch had "
                 f"{tuple(old.shape)}; pass that batch again"
             )
-        validated = validate(
-            self._recipe(),
-            self._as_state(before),
-            Rows(features, targets, sample_weight, mask),
-            old,
-        )
+        validated = validate(self._recipe(), self._as_state(before), rows, old)
         self._store(solve_again(validated, self._as_state(before), self.state, self.check))
 
     def accumulate(
@@ -213,11 +238,11 @@ class ReducedHead(StateModule):
                 Every pass must give the same rows. Weights may be a mask.
             ridge: The default is the head's own, if it was given one, and otherwise chosen.
         """
-        self._adopt_refit(*self._refitted(batches, ridge))
+        self._adopt_refit(self._refitted(batches, ridge, self.feature_dim))
         return self
 
     def to_linear(self) -> nn.Linear:
-        """An ordinary layer that makes the same predictions."""
+        """An ordinary layer that makes the same predictions, from features on the last axis."""
         self._warn_of_skips()
         sizes = self.in_features, self.out_features, self.settings.intercept
         linear = nn.utils.skip_init(
@@ -235,7 +260,9 @@ class ReducedHead(StateModule):
         return super().train(mode)  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
-        given = [f"{name}={x!r}" for name, x in vars(self.settings).items() if x is not None]
+        options = vars(self.settings) | {"feature_dim": self.feature_dim}
+        plain = {"label_smoothing": 0.0, "feature_dim": -1}
+        given = [f"{n}={reprlib.repr(x)}" for n, x in options.items() if x != plain.get(n)]
         return ", ".join([f"{self.in_features}, {self.out_features}", *given])
 
     def _backend(self) -> Backend:
@@ -246,15 +273,21 @@ class ReducedHead(StateModule):
         options = self.ignore_index, self.check, self.sync, self.process_group
         return Recipe(self.settings, *options, self._settings_text)
 
-    def _refitted(self, batches: Any, ridge: float | None) -> tuple[Head, float]:
+    def _rows(self, *given: Array) -> Rows:
+        return Rows(*features_last(self.feature_dim, *given))
+
+    def _refitted(self, batches: Any, ridge: float | None, feature_dim: int = -1) -> Refit:
         backend = self._backend()
         with raise_on_all_workers(backend):
-            stream = Unignored(batches, self.ignore_index)
+            stream = Unignored(batches, self.ignore_index, self.settings.loss, feature_dim)
         with torch.no_grad():
             return refit_head(backend, self.state, stream, ridge)
 
-    def _adopt_refit(self, head: Head, ridge: float) -> None:
-        self._adopt(head, ridge)
+    def _adopt_refit(self, fit: Refit) -> None:
+        self._store(fit.adopted_by(backend_of({"the head": self.head_weight}), self.state))
+        self._forget_calls()
+        if self.state.is_sketched and fit.head._std is not None:  # whose buffers cannot hold it
+            self._refit = self.errors.clone(), fit.head
         # A head that cannot learn from an outside loss is being taught by refits instead.
         self._is_told = self._is_told or self.settings.loss not in TEACHABLE
         self._warn_of_skips()
@@ -263,16 +296,19 @@ class ReducedHead(StateModule):
         if any(x is not None for x in row_options):
             raise ValueError("sample_weight and mask weigh the loss, so they need targets")
         backend_of({"features": features, "the head": self.head_weight})
+        features = features_last(self.feature_dim, features)[0]
         dtype = torch.float64 if features.dtype == torch.float64 else torch.float32
         weight, bias = (x.to(dtype) for x in self._stored())
         predictions = Head(weight, bias, has_output_axis=True).predict(features)
         if self.training and not self._is_told and predictions.requires_grad:
             buffers, is_wanted = self._state_buffers(), lambda: not self._is_told
             predictions = watched(self._recipe(), buffers, features, predictions, is_wanted)
+        if self.feature_dim != -1:
+            predictions = predictions.movedim(-1, self.feature_dim)
         return predictions.to(features.dtype) if features.is_floating_point() else predictions
 
-    def _adopt(self, head: Head, ridge: float | None = None) -> None:
-        self._store(with_head(backend_of({"the head": self.head_weight}), self.state, head, ridge))
+    def _adopt(self, head: Head) -> None:
+        self._store(with_head(backend_of({"the head": self.head_weight}), self.state, head))
         self._last_step = None
 
     def _warn_of_skips(self) -> None:

@@ -9,6 +9,7 @@ linear layer would. The squared loss's slope does not show its w, so there the h
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -46,6 +47,9 @@ def _note(
     targets = (p - slopes / (weights + tiny)).clamp(0, 1)
     if name == "logistic":
         targets = targets / targets.sum(-1, keepdim=True)
+    # What was recovered has had the outside loss's options applied to it already.
+    plain = replace(recipe.settings, class_weight=None, label_smoothing=0.0, pos_weight=None)
+    recipe = recipe._replace(settings=plain, ignore_index=None)
     _PENDING.append((recipe, buffers, Rows(features, targets, weights[..., 0], None)))
 
 

@@ -23,8 +23,8 @@ class _Collected:
     def add(
         self, features: Array, targets: Array, sample_weight: Array = None, mask: Array = None
     ) -> None:
-        weights = row_weights(features, targets, sample_weight, mask, self.head.ignore_index)
-        given = (features, targets, weights)
+        rows = self.head._rows(features, targets, sample_weight, mask)
+        given = (*rows[:2], row_weights(*rows, self.head.ignore_index, self.head.settings.loss))
         self.batches.append([x.to("cpu", copy=True) for x in given if x is not None])
 
     def __iter__(self) -> Iterator[list[Array]]:
@@ -108,7 +108,7 @@ def refit(
             )
     # All are solved before any is changed, so that a failure leaves the model as it was.
     for head, fit in [(head, head._refitted(rows, ridge)) for head, rows in collected.items()]:
-        head._adopt_refit(*fit)
+        head._adopt_refit(fit)
 
 
 def _run(model: nn.Module, batch: Any, device: Any) -> Array | None:

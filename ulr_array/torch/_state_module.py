@@ -9,17 +9,18 @@ from torch import nn
 
 from ulr_array._backends import Array, backend_of
 from ulr_array._core.dtypes import widest
+from ulr_array._core.head import Head
 from ulr_array._online import review
 from ulr_array._online.state import HeadState, arrays_of
 from ulr_array._online.update import Validated
 from ulr_array.torch._buffers import (
-    FIRST_NAMES,
     FORMAT_VERSION,
     MOMENTS,
     NAMES,
     as_state,
+    earlier_names,
     forget_moments,
-    from_version_1,
+    from_earlier,
     moved_only,
     overwrite,
     snapshot,
@@ -30,6 +31,7 @@ from ulr_array.torch._recomputation import Calls
 
 class StateModule(nn.Module):  # type: ignore[misc]
     _last_step: list[Array] | None  # the buffers before it, and its features
+    _refit: tuple[Array, Head] | None  # a wide head's last, with the errors that it left
     _like: Array  # empty, with the dtype of `weight`
     _count: int | None  # of training calls, unless it has to be read again
     _take_part: Callable[[Validated], Array] | None  # stands in for the step, while accumulating
@@ -109,18 +111,16 @@ class StateModule(nn.Module):  # type: ignore[misc]
         is_named = isinstance(self.settings.loss, str)
         self._settings_text = json.dumps(vars(self.settings)) if is_named else None
         self._calls = Calls()
-        self._last_step = None
-        self._take_part = None
+        self._last_step = self._take_part = self._refit = None
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = {"_calls": Calls(), "_last_step": None, "_take_part": None}
+        transient = {"_calls": Calls(), "_last_step": None, "_take_part": None, "_refit": None}
         return dict(super().__getstate__()) | transient
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "columns" not in self._buffers:
-            old = {name: self._buffers.pop(name) for name in FIRST_NAMES}
-            self._buffers.update(from_version_1(old, self.settings))
+        if old := {n: self._buffers.pop(n) for n in earlier_names(self._buffers.__contains__)}:
+            self._buffers.update(from_earlier(old, self.settings))
             for name in ("format_version", "_like"):  # in the order of a new head's
                 self._buffers[name] = self._buffers.pop(name)
             self.format_version.fill_(FORMAT_VERSION)
@@ -145,10 +145,10 @@ class StateModule(nn.Module):  # type: ignore[misc]
                 f"{prefix}format_version is {int(version)}, and this release reads up to "
                 f"{FORMAT_VERSION}; upgrade ulr-array"
             )
-        if all(f"{prefix}{name}" in state_dict for name in FIRST_NAMES):
+        if names := earlier_names(lambda name: f"{prefix}{name}" in state_dict):
             # torch hands each module a copy of the user's dictionary.
-            old = {name: state_dict.pop(f"{prefix}{name}") for name in FIRST_NAMES}
-            new = from_version_1(old, self.settings)
+            old = {name: state_dict.pop(f"{prefix}{name}") for name in names}
+            new = from_earlier(old, self.settings)
             new["format_version"] = torch.full_like(old["steps"], FORMAT_VERSION)
             state_dict.update({f"{prefix}{name}": x for name, x in new.items()})
         own = dict(zip(NAMES, self._state_buffers(), strict=True))

@@ -65,11 +65,12 @@ def validate(
     recipe: Recipe, state: HeadState, rows: Rows, old_features: Array | None = None
 ) -> Validated:
     workers = workers_of(recipe.process_group) if recipe.sync else None
+    ignored = recipe.ignore_index, recipe.settings.loss, workers is None
     if workers is not None and recipe.check:
         with raise_on_all_workers(backend_of({"the head": state.weight}).among(workers)):
-            weights = row_weights(*rows, recipe.ignore_index)
+            weights = row_weights(*rows, *ignored)
     else:
-        weights = row_weights(*rows, recipe.ignore_index)
+        weights = row_weights(*rows, *ignored)
     return validate_for_head(
         state,
         rows.features,

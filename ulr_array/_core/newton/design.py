@@ -3,9 +3,15 @@
 from typing import NamedTuple
 
 from ulr_array._backends import Array, Backend, DType
-from ulr_array._core.batch import Batch, BatchSpec
-from ulr_array._core.losses import RowLoss
-from ulr_array._core.rows import Rows, is_held, prepare
+from ulr_array._core.batch import BatchSpec
+from ulr_array._core.losses import Expansion, RowLoss
+
+
+class Emphasis(NamedTuple):
+    """Each output's weights over the rows, apart from any that depend on its targets."""
+
+    mean: Array  # (1, k), or (1, 1) for all outputs alike
+    largest: Array
 
 
 class Design(NamedTuple):
@@ -13,6 +19,32 @@ class Design(NamedTuple):
     targets: Array  # (m, k)
     weights: Array | None  # (m, 1), with mean 1
     rows: int  # m, over all workers
+    entries: Array | None = None  # E, which weighs the terms of a row's loss; (m, k) or (m, 1)
+    emphasis: Emphasis | None = None
+    count: Array | float = 1.0  # what the loss's sum is divided by, over the sum of row weights
+
+    def scaled(self, x: Array) -> Array:
+        return x if self.entries is None else self.entries * x
+
+    def losses(self, backend: Backend, loss: RowLoss, x: Array) -> Array:
+        """Of each row's predictions, (m, 1)."""
+        if self.entries is None:
+            return loss.value(backend, x, self.targets)
+        return backend.row_sums(self.entries * loss.terms(backend, x, self.targets))
+
+    def expand(self, backend: Backend, loss: RowLoss, x: Array) -> Expansion:
+        plain = loss.expand(backend, x, self.targets)
+        if self.entries is None:
+            return plain
+        E, diagonal, coupling = self.entries, self.entries * plain.diagonal, plain.coupling
+        return Expansion(
+            E * plain.gradient,
+            lambda v: E * plain.product(v),
+            backend.row_sums(diagonal) / (x.shape[-1] - loss.ignores_shifts),
+            diagonal,
+            None if coupling is None else lambda: backend.xp.sqrt(E) * coupling(),
+            plain.repair,
+        )
 
     def predict(self, head: Array) -> Array:
         # Stored column by column, in which order work across a few classes is many times faster.
@@ -46,41 +78,6 @@ class Design(NamedTuple):
         """The weighted mean square of each input, (n, 1)."""
         squares = backend.column_dots(self.inputs, self.weighted(backend, self.inputs))
         return backend.all_reduce_sum(squares).mT / self.rows
-
-
-class Setting(NamedTuple):
-    design: Design
-    ridge: Array  # (n, 1): λ beside each feature, and 0 beside the intercept
-    prox: Array | float
-    previous: Array | None  # V₀, (n, k)
-    valid: Array | bool
-
-
-def prepare_design(
-    backend: Backend, spec: BatchSpec, batch: Batch, loss: RowLoss, dtype: DType
-) -> tuple[Design, Array | bool, Rows]:
-    """The design, whether its values are valid, and the rows that it was made from."""
-    xp, rows = backend.xp, prepare(backend, spec, batch, dtype)
-    inputs, targets = backend.cast(rows.features, dtype), backend.cast(rows.targets, dtype)
-    if spec.intercept:
-        inputs = xp.concat([inputs, xp.ones_like(inputs[..., :1])], axis=-1)
-    design, valid = Design(inputs, targets, rows.weights, spec.rows), rows.valid
-    refused = None if spec.has_labels else loss.refuses(backend, targets)
-    if refused is not None:
-        valid = (design.mean(backend, backend.cast(refused, dtype)) == 0) & valid
-    return design, valid, rows
-
-
-def build_design(
-    backend: Backend, spec: BatchSpec, batch: Batch, loss: RowLoss, dtype: DType
-) -> Setting:
-    design, valid, rows = prepare_design(backend, spec, batch, loss, dtype)
-    previous = batch.previous_weight
-    previous = None if previous is None else backend.cast(previous, dtype)
-    if spec.intercept and previous is not None:
-        previous = backend.xp.concat([previous, backend.cast(batch.previous_bias, dtype)], axis=-2)
-    ridge = rows.ridge * is_feature(backend, spec, dtype)
-    return Setting(design, ridge, rows.prox, previous, is_held(backend, batch.ridge, dtype) & valid)
 
 
 def is_feature(backend: Backend, spec: BatchSpec, dtype: DType) -> Array:

@@ -71,7 +71,7 @@ def _expand(backend: Backend, data: Pass, loss: RowLoss, head: Array, in_memory:
 
     def batches() -> Iterable[tuple[BatchHessian, Array | float]]:
         for design, share in data():
-            expansion = loss.expand(alone, design.predict(head), design.targets)
+            expansion = design.expand(alone, loss, design.predict(head))
             yield BatchHessian(alone, design, expansion), share
 
     if not in_memory:
@@ -105,7 +105,7 @@ def converge(
         """The objective, and the size of its terms, which for some losses have either sign."""
         value = size = 0.0
         for design, share in data():
-            losses = loss.value(backend, design.predict(head), design.targets)
+            losses = design.losses(backend, loss, design.predict(head))
             value = value + share * design.mean(alone, losses)
             size = size + share * design.mean(alone, abs(losses))
         value, size = backend.all_reduce_sums(value, size)

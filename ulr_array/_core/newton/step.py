@@ -22,9 +22,10 @@ from typing import NamedTuple
 from ulr_array._backends import Array, Backend, DType
 from ulr_array._core.batch import Batch, BatchSpec
 from ulr_array._core.losses import Expansion, RowLoss
-from ulr_array._core.newton.design import Design, Setting, build_design, is_feature
+from ulr_array._core.newton.design import Design, is_feature
 from ulr_array._core.newton.hessian import BatchHessian, with_sparse_blocks
 from ulr_array._core.newton.line_search import backtrack
+from ulr_array._core.newton.setting import Setting, build_design
 from ulr_array._core.newton.system import System, build_system, newton_direction
 
 _HALVINGS = 12
@@ -102,7 +103,7 @@ def _safe_length(
     backend: Backend, config: NewtonConfig, setting: Setting, step: Step, start: Array
 ) -> Array:
     def objective(length: Array | float) -> Array:
-        losses = config.loss.value(backend, start + length * step.moved, step.design.targets)
+        losses = step.design.losses(backend, config.loss, start + length * step.moved)
         head = step.previous + length * step.direction
         return step.design.mean(backend, losses) + _penalties(backend, setting, head)
 
@@ -116,7 +117,7 @@ def newton_step(
     spec, loss, design = config.spec, config.loss, setting.design
     start = design.predict(setting.previous)
     around = expansion_point(backend, design, batch, start)
-    expansion = loss.expand(backend, around, design.targets)
+    expansion = design.expand(backend, loss, around)
     offset = None if batch.expansion is None else start - around
     step = _solve_model(backend, config, setting, offset, expansion)
 
@@ -125,13 +126,13 @@ def newton_step(
     else:
         length = _safe_length(backend, config, setting, step, start)
         head, predictions = step.previous + length * step.direction, start + length * step.moved
-    data_loss = design.mean(backend, loss.value(backend, predictions, design.targets))
+    data_loss = design.mean(backend, design.losses(backend, loss, predictions))
     if config.damping is None:
         slopes, curvature = step.slopes, expansion.curvature
         moved = step.moved if offset is None else step.moved + offset
         value = _model(backend, design, loss, around, moved, expansion.gradient, slopes)
     else:
-        value, there = data_loss, loss.expand(backend, predictions, design.targets)
+        value, there = data_loss, design.expand(backend, loss, predictions)
         slopes, curvature = there.gradient, backend.xp.maximum(expansion.curvature, there.curvature)
     value = value + _penalties(backend, setting, head)
     grad = backend.gemm(
@@ -152,12 +153,12 @@ def value_at(
     if config.damping is None:
         around = expansion_point(backend, design, batch, design.predict(setting.previous))
         around = backend.detach(around)
-        expansion = config.loss.expand(backend, around, design.targets)
+        expansion = design.expand(backend, config.loss, around)
         moved = predictions - around
         slopes = expansion.gradient + expansion.precise_product(moved)
         modelled = _model(backend, design, config.loss, around, moved, expansion.gradient, slopes)
     else:
-        modelled = design.mean(backend, config.loss.value(backend, predictions, design.targets))
+        modelled = design.mean(backend, design.losses(backend, config.loss, predictions))
     return modelled + _penalties(backend, setting, head)
 
 
@@ -180,7 +181,7 @@ def _model(
     last: Array,
 ) -> Array:
     """The quadratic model after a move, from its slopes at the move's two ends."""
-    start = design.mean(backend, loss.value(backend, around, design.targets))
+    start = design.mean(backend, design.losses(backend, loss, around))
     return backend.add_scaled(start, 0.5, design.mean_product(backend, moved, first + last))
 
 
