@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test quick lint pytest docs stress gpu gpu-wheels demo benchmark wheel-check
 
-# DATA is a folder of IDX files or an .npz file; without it the demo uses scikit-learn's digits.
+# DATA is anything that `ulr-array train` takes; without it the demo uses scikit-learn's digits.
 demo: $(DEMO)/.ready
 	$(DEMO)/bin/ulr-array train $(DATA)
 
@@ -53,7 +53,7 @@ wheel-check:
 	PYTHON=$(PYTHON) bash .ci/check-install
 
 $(DEV)/.ready: EXTRA := dev
-$(DEMO)/.ready: EXTRA := demo
+$(DEMO)/.ready: EXTRA := tables
 $(DEV)/.ready $(DEMO)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --editable ".[$(EXTRA)]"

@@ -11,11 +11,13 @@ from ulr_array._core.head import Head, Reduced
 from ulr_array._core.losses import Loss
 from ulr_array._core.moments import Moments
 from ulr_array._fits.network import NetworkFit
+from ulr_array._fits.probe import linear_probe
 from ulr_array._fits.separable import fit_separable
 from ulr_array._fits.separable_fit import SeparableFit
 from ulr_array._io.storage import load, save
 from ulr_array._online.state import HeadState, init_head
 from ulr_array._online.update import update_head
+from ulr_array._training.columns import Column
 from ulr_array._training.feature_maps import MLP, FeatureMap, LinearMap
 from ulr_array._training.fixed_features import (
     Recipe,
@@ -41,6 +43,7 @@ __all__ = [
     "SGD",
     "Adam",
     "Backend",
+    "Column",
     "Evaluation",
     "FeatureMap",
     "FitStep",
@@ -65,6 +68,7 @@ __all__ = [
     "fit_separable",
     "get_backend",
     "init_head",
+    "linear_probe",
     "load",
     "moments",
     "reduced_objective",

@@ -69,3 +69,11 @@ def check_factors(name: str, value: Any, k: int) -> tuple[float, ...]:
     if len(given) != k:
         raise ValueError(f"{name} has {len(given)} entries; it needs {k}, one for each output")
     return tuple(check_amount(name, x) for x in given)
+
+
+def check_version(path: Any, version: Any) -> None:
+    if type(version) is not int:
+        raise ValueError(
+            f"{path} has format version {version!r}, of type {type(version).__name__}; it must be "
+            "an integer"
+        )

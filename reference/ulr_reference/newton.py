@@ -22,14 +22,18 @@ from typing import Any
 
 import numpy as np
 
-from ulr_reference.records import Answer, Floats, Task
+from ulr_reference.records import PLAIN, Answer, Floats, Options, Task
 
 
-def loss_derivatives(loss: Any, x: Floats, y: Floats) -> tuple[Floats, Floats, Floats]:
+def loss_derivatives(
+    loss: Any, x: Floats, y: Floats, options: Options = PLAIN, emphasis: Any = 1.0
+) -> tuple[Floats, Floats, Floats]:
     """Each row's loss (m,), gradient (m, k) and Hessian (m, k, k) at the predictions x."""
-    identity = np.eye(x.shape[1])
+    identity, omega = np.eye(x.shape[1]), np.asarray(options.class_weight, np.float64)
+    smoothing = options.label_smoothing
     if loss == "logistic":
         # ℓ = −Σ y_c log p_c with log p = x − log Σ exp x, and ∂p/∂x = diag p − ppᵀ.
+        y = emphasis * omega * ((1 - smoothing) * y + smoothing / x.shape[1])
         log_p = x - np.logaddexp.reduce(x, axis=1, keepdims=True)
         p, mass = np.exp(log_p), y.sum(axis=1, keepdims=True)
         # 1 − p_c is summed from the other classes, which loses nothing when p_c is near 1.
@@ -37,25 +41,42 @@ def loss_derivatives(loss: Any, x: Floats, y: Floats) -> tuple[Floats, Floats, F
         hessian = np.where(identity == 1, (p * rest)[:, None], -p[:, :, None] * p[:, None, :])
         return -np.sum(y * log_p, axis=1), p * other_mass - y * rest, mass[:, :, None] * hessian
     if loss == "binary":
-        # ℓ = −y log p − (1 − y) log q with p = σ(x), q = σ(−x), and ∂p/∂x = pq.
+        # ℓ = −a log p − b log q with p = σ(x), q = σ(−x), and ∂p/∂x = pq.
+        y = (1 - smoothing) * y + smoothing / 2
+        a, b = emphasis * omega * np.asarray(options.pos_weight) * y, emphasis * omega * (1 - y)
         log_p, log_q = -np.logaddexp(0, -x), -np.logaddexp(0, x)
         p, q = np.exp(log_p), np.exp(log_q)
-        values = -np.sum(y * log_p + (1 - y) * log_q, axis=1)
-        return values, (1 - y) * p - y * q, (p * q)[:, None] * identity
+        values = -np.sum(a * log_p + b * log_q, axis=1)
+        return values, b * p - a * q, ((a + b) * p * q)[:, None] * identity
+    if loss == "huber":
+        r, delta = x - y, options.delta
+        is_near = abs(r) <= delta
+        values = np.sum(
+            emphasis * np.where(is_near, r**2 / 2, delta * (abs(r) - delta / 2)), axis=1
+        )
+        slopes = emphasis * np.where(is_near, r, delta * np.sign(r))
+        return values, slopes, (emphasis * is_near)[:, None] * identity
     if not hasattr(loss, "hessian_product"):
-        raise ValueError(f"loss must be 'squared', 'logistic', 'binary' or a Loss; got {loss!r}")
+        raise ValueError(
+            f"loss must be 'squared', 'huber', 'logistic', 'binary' or a Loss; got {loss!r}"
+        )
     columns = [loss.hessian_product(x, y, np.zeros_like(x) + unit) for unit in identity]
     return loss.value(x, y), loss.gradient(x, y), np.stack(columns, axis=2)
 
 
-def solve_newton(task: Task, loss: Any, ridge: float, prox: float, intercept: bool) -> Answer:
-    z, y, shares, previous, around = task
+def solve_newton(
+    task: Task, loss: Any, ridge: float, prox: float, intercept: bool, options: Options = PLAIN
+) -> Answer:
+    z, y, shares, previous, around, given = task
+    emphasis: Any = 1.0 if given is None else given
+    if loss == "logistic" and options.has_labels:  # the mean is over the labels' own weights
+        emphasis = 1 / np.sum(shares * y * np.asarray(options.class_weight))
     d, k = previous.weight.shape
     u = np.hstack([z, np.ones((len(z), 1))]) if intercept else z
     start = np.vstack([previous.weight, previous.bias]) if intercept else previous.weight
     n = len(start)
     around = u @ start if around is None else around
-    values, g, h = loss_derivatives(loss, around, y)
+    values, g, h = loss_derivatives(loss, around, y, options, emphasis)
 
     def slopes(head: Floats) -> Floats:
         return np.asarray(g + np.einsum("icf,if->ic", h, u @ head - around))
@@ -75,6 +96,6 @@ def solve_newton(task: Task, loss: Any, ridge: float, prox: float, intercept: bo
     moved, final = u @ head - around, slopes(head)
     model = shares[:, 0] @ (values + np.sum(moved * (g + final) / 2, axis=1))
     penalties = np.sum(ridges * head**2) + prox * np.sum((head - start) ** 2)
-    data_loss = float(shares[:, 0] @ loss_derivatives(loss, u @ head, y)[0])
+    data_loss = float(shares[:, 0] @ loss_derivatives(loss, u @ head, y, options, emphasis)[0])
     weight, bias = head[:d], head[d] if intercept else np.zeros(k)
     return Answer(model + penalties / 2, data_loss, shares * final @ weight.T, weight, bias)

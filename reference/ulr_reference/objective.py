@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ulr_reference.newton import solve_newton
-from ulr_reference.records import Answer, Floats, Head, Reduced, Task
-from ulr_reference.squared import solve_squared
+from ulr_reference.records import Answer, Floats, Head, Options, Reduced, Task
+from ulr_reference.squared import solve_by_output, solve_squared
 
 _EPS = float(np.finfo(np.float64).eps)
 
@@ -27,6 +27,10 @@ def reduced_objective(
     prox: float = 0.0,
     expansion: ArrayLike | None = None,
     task_axes: int = 0,
+    class_weight: ArrayLike | None = None,
+    label_smoothing: float = 0.0,
+    pos_weight: ArrayLike | None = None,
+    delta: float | None = None,
 ) -> Reduced:
     """The reduced objective in float64, with the arguments of `ulr_array.reduced_objective`.
 
@@ -39,11 +43,16 @@ def reduced_objective(
     given = np.asarray(features)
     z, leading, d = given.astype(np.float64), given.shape[:-1], given.shape[-1]
     weights = np.ones(leading) if sample_weight is None else np.asarray(sample_weight, np.float64)
-    if weights.shape != leading or not np.all(np.isfinite(weights) & (weights >= 0)):
+    is_by_output = weights.shape[:-1] == leading and weights.ndim > len(leading)
+    if not (is_by_output or weights.shape == leading) or not np.all(
+        np.isfinite(weights) & (weights >= 0)
+    ):
         raise ValueError(f"sample_weight must be finite, at least 0 and of shape {leading}")
+    entries, weights = (weights, weights.mean(axis=-1)) if is_by_output else (None, weights)
     y = _numeric_targets(np.asarray(targets), classes, weights > 0)
     outputs = y.shape[len(leading) :]
     y = y.reshape(*leading, -1)
+    y = y if entries is None else np.where(entries > 0, y, 0.0)
     tasks, k = leading[:task_axes], y.shape[-1]
     last = Head(np.zeros((*tasks, d, k)), np.zeros((*tasks, k)))
     if previous is not None:
@@ -58,7 +67,11 @@ def reduced_objective(
     settings: dict[str, Any] = {"ridge": float(ridge), "prox": float(prox), "intercept": intercept}
     solve: Callable[[Task], Answer] = partial(solve_squared, cutoff=cutoff, **settings)
     if loss != "squared":
-        solve = partial(solve_newton, loss=loss, **settings)
+        omega, pi = (1.0 if x is None else x for x in (class_weight, pos_weight))
+        options = Options(omega, label_smoothing, pi, delta or 1.0, bool(classes))
+        solve = partial(solve_newton, loss=loss, options=options, **settings)
+    elif is_by_output:
+        solve = partial(solve_by_output, cutoff=cutoff, **settings)
     around = None if expansion is None else np.asarray(expansion, np.float64).reshape(y.shape)
 
     value, data_loss, error = np.zeros(tasks), np.zeros(tasks), np.zeros(tasks)
@@ -75,6 +88,7 @@ def reduced_objective(
             shares / shares.sum(),
             head,
             None if around is None else around[at][live],
+            None if entries is None else entries[at][live] / weights[at][live][:, None],
         )
         for name, x in (("features", task.features), ("targets", task.targets)):
             if not np.all(np.isfinite(x)):

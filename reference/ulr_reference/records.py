@@ -3,7 +3,7 @@
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Floats: TypeAlias = NDArray[np.float64]
 
@@ -35,6 +35,20 @@ class Task(NamedTuple):
     shares: Floats  # (m, 1), summing to 1
     previous: Head  # (d, k) and (k,)
     expansion: Floats | None  # (m, k)
+    emphasis: Floats | None = None  # (m, k): each output's weight over its row's; its mean is 1
+
+
+class Options(NamedTuple):
+    """Of the built-in losses, as torch defines them."""
+
+    class_weight: ArrayLike = 1.0
+    label_smoothing: float = 0.0
+    pos_weight: ArrayLike = 1.0
+    delta: float = 1.0
+    has_labels: bool = False
+
+
+PLAIN = Options()
 
 
 class Answer(NamedTuple):

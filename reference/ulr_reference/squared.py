@@ -27,7 +27,7 @@ keeps only the explicit dependence on Z:
 
 import numpy as np
 
-from ulr_reference.records import Answer, Floats, Task
+from ulr_reference.records import Answer, Floats, Head, Task
 
 
 def _centre(x: Floats, shares: Floats) -> tuple[Floats, Floats]:
@@ -59,7 +59,7 @@ def _least_squares(matrix: Floats, rhs: Floats, cutoff: float) -> Floats:
 
 
 def solve_squared(task: Task, ridge: float, prox: float, intercept: bool, cutoff: float) -> Answer:
-    z, y, shares, previous, _ = task
+    z, y, shares, previous, *_ = task
     d, k = previous.weight.shape
     z_mean, y_mean = np.zeros(d), np.zeros(k)
     if intercept:
@@ -77,3 +77,31 @@ def solve_squared(task: Task, ridge: float, prox: float, intercept: bool, cutoff
     penalties = ridge * np.sum(weight**2) + prox * np.sum((weight - previous.weight) ** 2)
     grad = shares * errors @ weight.T
     return Answer(data_loss + penalties / 2, data_loss, grad, weight, y_mean - z_mean @ weight)
+
+
+def solve_by_output(
+    task: Task, ridge: float, prox: float, intercept: bool, cutoff: float
+) -> Answer:
+    """With a weight for each output, no two outputs share anything but the features.
+
+    An output whose rows' shares sum to s has s times the objective of those shares over s, under
+    the ridge λ/s and the pull κ/s. One with no rows has only its penalties.
+    """
+    z, y, shares, previous, _, emphasis = task
+    assert emphasis is not None
+    weight, bias = previous.weight * prox / (ridge + prox or 1.0), np.zeros(y.shape[1])
+    value, data_loss, grad = 0.0, 0.0, np.zeros_like(z)
+    for c, own in enumerate((shares * emphasis).T):
+        live, s = own > 0, own.sum()
+        if s == 0:
+            value += ridge * float(weight[:, c] @ previous.weight[:, c]) / 2
+            continue
+        last = Head(previous.weight[:, [c]], previous.bias[[c]])
+        single = Task(z[live], y[live][:, [c]], own[live, None] / s, last, None)
+        answer = solve_squared(
+            single, ridge=ridge / s, prox=prox / s, intercept=intercept, cutoff=cutoff
+        )
+        value, data_loss = value + s * answer.value, data_loss + s * answer.data_loss
+        grad[live] += s * answer.grad
+        weight[:, c], bias[c] = answer.weight[:, 0], answer.bias[0]
+    return Answer(value, data_loss, grad, weight, bias)

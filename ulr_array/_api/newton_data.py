@@ -47,7 +47,7 @@ class Data:
         if own == 0 or (batch.output_weights is None and batch.class_weight is None):
             return own
         spec, batch = spec._replace(intercept=False), batch._replace(features=batch.features[:, :1])
-        count = prepare_design(backend, spec, batch, self._loss, widest(backend))[0].count
+        count = prepare_design(backend, spec, batch, self._loss, widest(backend))[0].divisor
         return own * (count if isinstance(count, float) else float(count[0, 0]))
 
     def designs(self, dtype: DType) -> Iterator[tuple[Design, float]]:

@@ -133,8 +133,11 @@ def _select_for_moments(
     choice = score_moments(stats, holdout, grid, intercept, each)
     if grid is None and each:  # no target may choose a ridge that the moments cannot solve for
         least = reliable_choice(stats, choice._replace(place=0), intercept).place
-        kept = {"grid": choice.grid[least:], "scores": choice.scores[least:]}
-        choice = choice._replace(place=max(0, choice.place - least), **kept)
+        choice = choice._replace(
+            place=max(0, choice.place - least),
+            grid=choice.grid[least:],
+            scores=choice.scores[least:],
+        )
     elif grid is None and (safe := reliable_choice(stats, choice, intercept)).is_as_good_as(choice):
         choice = safe
 

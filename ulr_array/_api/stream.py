@@ -49,7 +49,8 @@ class Stream:
 
     def __init__(self, batches: Any, **options: Any) -> None:
         check_batches(batches)
-        self._batches, self._options = batches, options | {"may_weigh_outputs": True}
+        self._batches = batches
+        self._options: dict[str, Any] = options | {"may_weigh_outputs": True}
         self._rows: int | None = None
 
     @property

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,7 @@ import ulr_array as ulr
 from ulr_array._backends import LIBRARIES, describe
 from ulr_array._cli import oracle
 
-_DEMO_MODULES = ("matplotlib", "sklearn", "tqdm")
+_EXTRAS = {"matplotlib": "demo", "sklearn": "demo", "tqdm": "demo", "duckdb": "tables"}
 
 
 def _number(kind: type, positive: bool) -> Callable[[str], Any]:
@@ -42,8 +43,28 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DATA",
         nargs="?",
         type=Path,
-        help="a folder of IDX files, CIFAR-10 or an .npz file; without it, scikit-learn's digits",
+        help="a CSV, TSV or Parquet table, an .npz file, or a folder of IDX files or CIFAR-10; "
+        "without it, scikit-learn's digits",
     )
+    train.add_argument("--target", metavar="COLUMN", help="the table's column to predict")
+    train.add_argument(
+        "--task", choices=("regression", "classification"), help="(default: by the targets)"
+    )
+    for name, text in (("--ignore", "to leave out"), ("--categorical", "of codes, not amounts")):
+        train.add_argument(name, nargs="+", default=[], metavar="COLUMN", help=f"columns {text}")
+    predict = commands.add_parser("predict", help="write a model's predictions, as CSV")
+    predict.add_argument("model", metavar="MODEL", type=Path, help="a model.npz that train wrote")
+    predict.add_argument("data", metavar="DATA", type=Path, help="a table, or an .npy or .npz file")
+    for command in (train, predict):
+        command.add_argument(
+            "--encoding", default="utf-8", choices=("utf-8", "utf-16", "latin-1"), help="of a table"
+        )
+        command.add_argument(
+            "--decimal",
+            choices=(".", ","),
+            metavar="MARK",
+            help="of a table (default: as it shows)",
+        )
     count, amount = _number(int, True), _number(float, False)
 
     def option(name: str, default: Any, text: str, **settings: Any) -> None:
@@ -60,7 +81,12 @@ def _parser() -> argparse.ArgumentParser:
         help="for both methods (default: 0.003 for adam, 0.1 for sgd)",
     )
     option("--widths", [256, 128], "of the hidden layers", type=count, nargs="+", metavar="N")
-    option("--steps", 1200, "batches to train on", type=count, metavar="N")
+    train.add_argument(
+        "--steps",
+        type=count,
+        metavar="N",
+        help="batches to train on (default: 1200, or for a table the best of 30 to 3000)",
+    )
     option("--batch-size", 512, "rows in a batch", type=count, metavar="N")
     train.add_argument(
         "--ridge",
@@ -90,8 +116,9 @@ def _info() -> None:
 
 
 def _one_line(error: BaseException) -> str:
-    if isinstance(error, ModuleNotFoundError) and (error.name or "").startswith(_DEMO_MODULES):
-        return f"{error.name} is missing; install ulr-array with its [demo] extra"
+    name = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
+    if name in _EXTRAS:
+        return f"{name} is missing; install ulr-array with its [{_EXTRAS[name]}] extra"
     return " ".join(str(error).split()) or type(error).__name__
 
 
@@ -102,10 +129,16 @@ def main(argv: list[str] | None = None) -> int:
             _info()
         elif arguments.command == "oracle":
             return oracle.run(arguments)
+        elif arguments.command == "predict":
+            from ulr_array._cli.predict import predict
+
+            predict(arguments)
         else:
             from ulr_array._cli.compare import compare
 
             compare(arguments)
+    except BrokenPipeError:  # the reader has seen enough, as `head` has
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError, ImportError, FloatingPointError, MemoryError) as error:
         print(f"ulr-array: error: {_one_line(error)}", file=sys.stderr)
         return 1

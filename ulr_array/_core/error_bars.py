@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ulr_array._backends import Array, Backend, backend_of
 from ulr_array._core.dtypes import float_dtype, limits
 from ulr_array._core.factor import Factor
-from ulr_array._core.ridge import factorise
+from ulr_array._core.ridge import factorise, symmetric
 
 if TYPE_CHECKING:
     from ulr_array._core.moments import Moments
@@ -32,10 +32,6 @@ def _factor(backend: Backend, gram: Array, ridge: Array | float) -> Factor:
     precision = limits(backend, gram.dtype)
     lift = 4 * precision.eps * gram.shape[0] ** 0.5 * backend.diagonal(gram)
     return factorise(backend, gram + 0, ridge + lift + precision.tiny**0.5)
-
-
-def _symmetric(backend: Backend, lower: Array) -> Array:
-    return backend.xp.tril(lower) + backend.xp.tril(lower, k=-1).mT
 
 
 class ErrorBars(NamedTuple):
@@ -72,7 +68,7 @@ class ErrorBars(NamedTuple):
         backend: Backend, origin: Array, gram: Array, ridge: Array, rows: Array, errors: Array
     ) -> "ErrorBars":
         """From M's lower triangle, and the outputs' `errors`."""
-        gram = _symmetric(backend, gram)
+        gram = symmetric(backend, gram)
         factor = _factor(backend, gram, ridge)
         gamma = backend.xp.linalg.trace(factor.solve(gram))
         intercept = gram.shape[0] > origin.shape[0]

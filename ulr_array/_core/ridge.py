@@ -53,6 +53,11 @@ def covariance(S: Sample, Z_S: Array) -> Array:
     return Sigma_S
 
 
+def symmetric(backend: Backend, lower: Array) -> Array:
+    """The whole matrix, from its lower triangle."""
+    return backend.xp.tril(lower) + backend.xp.tril(lower, k=-1).mT
+
+
 def cross_covariance(S: Sample, Z_S: Array, Y_S: Array) -> Array:
     """C_S."""
     return S.backend.all_reduce_sum(S.backend.gemm(Z_S.mT, Y_S, 1 / S.m))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ulr_array._backends import Backend, backend_of, get_backend
+from ulr_array._checks import check_version
 from ulr_array._core.batch import BatchSpec
 from ulr_array._core.dtypes import is_float, widest
 from ulr_array._core.gather import no_rows
@@ -18,12 +19,13 @@ from ulr_array._core.moments import Moments
 from ulr_array._io.archive import read_archive, write_archive
 from ulr_array._online.state import HeadState, init_head, upgraded
 from ulr_array._online.system import RANK
+from ulr_array._training.columns import Column
 from ulr_array._training.feature_maps import MLP, FeatureMap, LinearMap
 from ulr_array._training.model import Model
 from ulr_array._training.random_features import RandomFeatures
 
 FORMAT = "ulr-array"
-_VERSIONS = {"head": 1, "model": 1, "moments": 1, "state": 3}
+_VERSIONS = {"head": 1, "model": 2, "moments": 1, "state": 3}
 _KINDS = {"head": Head, "model": Model, "moments": Moments, "state": HeadState}
 _MAPS: dict[str, Any] = {"MLP": MLP, "LinearMap": LinearMap, "RandomFeatures": RandomFeatures}
 _SCALING = ("input_shift", "input_scale")
@@ -73,6 +75,11 @@ def _split_model(model: Model) -> tuple[Entries, Entries]:
         "scaling": [name for name in _SCALING if getattr(model, name) is not None],
         "labels": None if model.labels is None else np.asarray(model.labels).tolist(),
     }
+    if model.columns is None and model.target is None:
+        details["version"] = 1  # which is all that it needs, and which earlier releases can read
+    else:
+        columns = model.columns and [dataclasses.asdict(column) for column in model.columns]
+        details |= {"columns": columns, "target": model.target}
     arrays |= {f"param_{index}": x for index, x in enumerate(model.params)}
     return details, arrays | {name: getattr(model, name) for name in details["scaling"]}
 
@@ -105,6 +112,7 @@ def load(
     if not ours:
         raise ValueError(f"{path} was not written by ulr_array.save: it has no manifest")
     kind, version = manifest.get("kind"), manifest.get("version")
+    check_version(path, version)
     if version not in range(1, (newest := _VERSIONS.get(str(kind), 1)) + 1):
         raise ValueError(
             f"{path} has format version {version!r}, and this release reads up to version "
@@ -207,4 +215,6 @@ def _rebuild_model(manifest: Any, arrays: Entries, head: Head, feature_map: Any)
     params = tuple(arrays[f"param_{index}"] for index in range(manifest["params"]))
     scaling = {name: arrays[name] for name in manifest["scaling"]}
     labels = None if manifest["labels"] is None else tuple(manifest["labels"])
-    return Model(feature_map, params, head, labels=labels, **scaling)
+    columns = tuple(Column(**entry) for entry in manifest.get("columns") or ()) or None
+    names = {"labels": labels, "columns": columns, "target": manifest.get("target")}
+    return Model(feature_map, params, head, **names, **scaling)

@@ -113,6 +113,9 @@ def _first_head(
         size = size * backend.xp.sqrt(_FAINT * target_variance / k + backend.cast(is_idle, dtype))
         if state.settings.intercept:
             level = backend.add_scaled(level, new, backend.cast(batch.target_mean, dtype))
+    elif state.settings.loss == "huber":  # whose outliers may have spoilt the mean and the variance
+        faint = _FAINT * target_variance / k + backend.cast(is_idle, dtype)
+        size = size * backend.xp.sqrt(backend.clip(faint, high=1.0))
     weight = size[:, None] * backend.constant(probe_matrix, d, k, dtype)
     return replace(state, weight=state.weight + weight, bias=level - state.mean @ weight)
 

@@ -9,7 +9,7 @@ from ulr_array._api.fit_head import fit_by_output, fit_stream
 from ulr_array._api.moments import gather_stream
 from ulr_array._api.select_ridge import score_moments
 from ulr_array._api.stream import Part, Stream
-from ulr_array._backends import Array, Backend
+from ulr_array._backends import Array, Backend, DType
 from ulr_array._checks import check_amount
 from ulr_array._core.dtypes import varies
 from ulr_array._core.head import Head
@@ -42,6 +42,16 @@ class Refit(NamedTuple):
     stats: Moments | None = None  # for the squared loss, with each output's errors on new rows
     errors: Array | None = None
 
+    @staticmethod
+    def of(
+        backend: Backend, head: Head, ridge: float, stats: Moments | None, intercept: bool
+    ) -> "Refit":
+        """`stats` are the moments of a squared loss's rows, or else None."""
+        if stats is None:
+            return Refit(head, ridge)
+        with backend.full_precision():
+            return Refit(head, ridge, stats, error_bars(backend, stats, ridge, intercept).errors)
+
     def adopted_by(self, backend: Backend, state: HeadState) -> HeadState:
         state = with_head(backend, state, self.head, self.ridge)
         return state if self.stats is None else remembering(backend, state, self.stats, self.errors)
@@ -67,12 +77,9 @@ def refit_head(
     ridge = _shared_ridge(backend, state, stats) if ridge is None else ridge
     options: dict[str, Any] = {"precision": settings.precision, "in_memory": in_memory}
     head = fit_stream(backend, stream, ridge, settings.row_loss, stats=stats, **options)
-    if stats is None or not settings.is_squared:
-        return Refit(head, ridge)
-    with backend.full_precision():
-        return Refit(
-            head, ridge, stats, error_bars(backend, stats, ridge, settings.intercept).errors
-        )
+    return Refit.of(
+        backend, head, ridge, stats if settings.is_squared else None, settings.intercept
+    )
 
 
 def _refit_by_output(
@@ -101,22 +108,27 @@ def _shared_ridge(backend: Backend, state: HeadState, stats: Any) -> float:
 
 def _choose_ridge(backend: Backend, state: HeadState, stats: Moments) -> float:
     """By generalised cross-validation if that applies, or else from the rows per feature."""
-    intercept, d = state.settings.intercept, state.weight.shape[0]
+    intercept = state.settings.intercept
     if state.settings.is_squared and stats.concentration < 1:
         choice = score_moments(stats, None, None, intercept)
         choice.warn_if_cut_short(backend)
         return choice.ridge
-    scale = _typical_variance(backend, stats if intercept else about_origin(stats))
+    stats, dtype = (
+        stats if intercept else about_origin(stats),
+        getattr(backend.xp, stats.feature_dtype),
+    )
+    variance, rows = backend.diagonal(stats.covariance)[:, 0], 1 / float(stats.concentration)
     unit = float(state.noise) or 1.0
-    return unit * min(_NEWTON_RIDGE, d * float(stats.concentration)) * scale
+    return unit * newton_ridge(backend, stats.feature_mean, variance, dtype, rows)
 
 
-def _typical_variance(backend: Backend, stats: Moments) -> float:
-    """The columns' mean variance, in which none counts for over ten times their upper quartile."""
-    xp, variance = backend.xp, backend.diagonal(stats.covariance)[:, 0]
-    counted = varies(backend, stats.feature_mean, variance, getattr(xp, stats.feature_dtype))
-    ranked = xp.sort(variance[counted])
+def newton_ridge(
+    backend: Backend, mean: Array, variance: Array, dtype: DType, rows: float
+) -> float:
+    """A share of the columns' mean variance, in which none counts for over ten upper quartiles."""
+    xp, share = backend.xp, min(_NEWTON_RIDGE, variance.shape[0] / rows)
+    ranked = xp.sort(variance[varies(backend, mean, variance, dtype)])
     if ranked.shape[0] == 0:
-        return 1.0
+        return float(share)
     quartile = float(ranked[3 * (ranked.shape[0] - 1) // 4])
-    return float(xp.mean(backend.clip(variance, high=10 * quartile)))
+    return float(share * xp.mean(backend.clip(variance, high=10 * quartile)))

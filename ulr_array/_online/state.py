@@ -51,7 +51,7 @@ class Settings:
 
     @property
     def row_loss(self) -> RowLoss:
-        options = {"label_smoothing": self.label_smoothing, "delta": self.delta}
+        options: dict[str, Any] = {"label_smoothing": self.label_smoothing, "delta": self.delta}
         return row_loss(self.loss, **self.factors | options)
 
     @property

@@ -67,9 +67,11 @@ def score_rows(
         loss, slopes = proposal.slopes.loss, proposal.slopes.rows
     weight, narrowed = V[:d, :], backend.cast(V[:d, :], spec.dtype)
     grad = backend.gemm(backend.cast(slopes, spec.dtype), narrowed.mT, 1 / rows.design.rows)
-    if proposal.slopes is None and rows.design.emphasis is not None:  # see `exact_step`
+    if (
+        proposal.slopes is None and (emphasis := rows.design.emphasis) is not None
+    ):  # see `exact_step`
         design, change = rows.design, V - proposal.start
-        excess = (design.emphasis.largest - design.entries) * (proposal.inputs @ change)
+        excess = (emphasis.largest - design.entries) * (proposal.inputs @ change)
         moved = backend.gemm(design.weighted(backend, excess), change[:d, :].mT, 1 / design.rows)
         grad = grad + backend.cast(moved, spec.dtype)
     if spec.intercept:

@@ -2,9 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
+
+import array_api_compat
+import numpy as np
 
 from ulr_array._backends import Array, backend_of, on_arrays_device
 from ulr_array._core.head import Head
+from ulr_array._training.columns import Column, cells_of, encoded
 from ulr_array._training.feature_maps import FeatureMap, Params
 
 _CHUNK_ROWS = 4096
@@ -29,6 +34,8 @@ class Model:
         head: The head.
         input_shift, input_scale: If given, inputs become `(x - input_shift) / input_scale` first.
         labels: If given, the name of the class that each output scores.
+        columns: If given, the named inputs, which are matched by name in a data frame.
+        target: If given, the name of what is predicted.
     """
 
     feature_map: FeatureMap
@@ -37,10 +44,27 @@ class Model:
     input_shift: Array | None = None
     input_scale: Array | None = None
     labels: tuple[int | str, ...] | None = None
+    columns: tuple[Column, ...] | None = None
+    target: str | None = None
+
+    def _as_array(self, x: Any) -> Array:
+        is_array = array_api_compat.is_array_api_obj(x)
+        if is_array and all(column.is_plain for column in self.columns or ()):
+            return x
+        if not (is_array or hasattr(x, "columns") or isinstance(x, dict | list | tuple)):
+            return x  # which is refused with the usual message
+        x = backend_of({"x": x}).to_numpy(x) if is_array else x
+        if self.columns is None:
+            rows = np.asarray(x, dtype=np.float64)
+        else:
+            rows = encoded(self.columns, cells_of(x, self.columns))
+        like = self.params[0] if self.input_shift is None else self.input_shift
+        return backend_of({"the model": like}).asarray(rows, like.dtype)
 
     @on_arrays_device
     def transform(self, x: Array) -> Array:
-        """The features of each row of `x`."""
+        """The features of each row of `x`, which is an array, a data frame or a list of rows."""
+        x = self._as_array(x)
         backend = backend_of({"x": x, "the model": self.head.weight})
         if self.input_shift is not None:
             shape = tuple(self.input_shift.shape)

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulr_array._backends import backend_of
+from ulr_array._checks import check_choice
 from ulr_array._io.archive import Arrays, read_archive
 from ulr_array._training.scaling import column_scales
 from ulr_array.datasets._cifar import looks_like_cifar10, read_cifar10
 from ulr_array.datasets._idx import read_mnist
 
 _PARTS = ("x_train", "y_train", "x_test", "y_test")
+_SYNONYMS = {"x": "x_train", "y": "y_train"}
+_FEW_VALUES = 20
 
 
 class Dataset(NamedTuple):
@@ -24,24 +27,60 @@ class Dataset(NamedTuple):
     labels: tuple[int | str, ...] | None
 
 
-def load_dataset(path: str | Path | None) -> Dataset:
-    """Read a folder of IDX files, CIFAR-10 or an .npz file; or, for None, scikit-learn's digits."""
+def load_dataset(path: str | Path | None, task: str | None = None) -> Dataset:
+    """Read a folder of IDX files, CIFAR-10 or an .npz file; or, for None, scikit-learn's digits.
+
+    Args:
+        path: The folder or the file.
+        task: "regression" or "classification". By default floats are numbers, and text is labels.
+            Integers are labels, unless they have over 20 values that look like amounts.
+    """
+    if task is not None:
+        check_choice("task", task, ("regression", "classification"))
     if path is None:
         from sklearn.datasets import load_digits
 
         digits = load_digits()
-        return _prepare(_split(digits.images, digits.target))
-    path = Path(path)
-    if not path.exists():
-        raise ValueError(f"{path} does not exist; DATA is a folder of IDX files or an .npz file")
-    parts = _read(path)
+        parts = {"x": digits.images, "y": digits.target}
+    elif not (path := Path(path)).exists():
+        raise ValueError(f"{path} does not exist; DATA is a table, an .npz file or a folder")
+    else:
+        parts = _read(path)
     try:
-        return _prepare(parts if len(parts) == len(_PARTS) else _split(*parts.values()))
+        x, y, x_test, y_test = parts.values() if len(parts) == 4 else _split(*parts.values())
+        y, y_test = _for_task(task, y, y_test)
+        return standardised(x, y, x_test, y_test)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
 
 
+def _for_task(task: str | None, *targets: Any) -> tuple[Any, ...]:
+    """Floats for a regression, and otherwise integers or text."""
+    kinds, y = {x.dtype.kind for x in targets}, targets[0].ravel()
+    if task is None and kinds <= set("iu") and targets[0].shape[:1] == (y.size,) != (0,):
+        values = np.unique(y)
+        # The codes of many classes are nearly consecutive, and each comes several times.
+        are_codes = float(values[-1]) < 2 * len(values) and len(y) >= 3 * len(values)
+        task = None if len(values) <= _FEW_VALUES or are_codes else "regression"
+    if task == "regression":
+        if kinds & set("US"):
+            raise ValueError("a regression needs numbers, but the targets are text")
+        return tuple(x.astype(np.float64) if x.dtype.kind in "biu" else x for x in targets)
+    if task == "classification" and kinds == {"f"}:
+        if not all(np.all((x == np.round(x)) & (np.abs(x) < 2**53)) for x in targets):
+            raise ValueError(
+                "classification needs integer or text labels, but these have fractions"
+            )
+        return tuple(x.astype(np.int64) for x in targets)
+    return targets
+
+
 def _read(path: Path) -> Arrays:
+    if path.suffix.lower() == ".npy":
+        raise ValueError(
+            f"{path} holds one array, and training needs inputs and targets; save both with "
+            "numpy.savez(path, x=inputs, y=targets)"
+        )
     is_cifar = looks_like_cifar10(path)
     if not (is_cifar or path.is_dir()):
         return _read_npz(path)
@@ -51,12 +90,14 @@ def _read(path: Path) -> Arrays:
 
 def _read_npz(path: Path) -> Arrays:
     arrays = {name.lower(): array for name, array in read_archive(path).items()}
-    for names in (_PARTS, ("x", "y")):
-        if all(name in arrays for name in names):
-            return {name: arrays[name] for name in names}
-    raise ValueError(
-        f"{path} holds {', '.join(arrays) or 'no arrays'}; it needs x and y, or {', '.join(_PARTS)}"
-    )
+    named = {_SYNONYMS[name]: x for name, x in arrays.items() if name in _SYNONYMS} | arrays
+    found = tuple(name for name in _PARTS if name in named)
+    if found not in (_PARTS, _PARTS[:2]):
+        raise ValueError(
+            f"{path} holds {', '.join(arrays) or 'no arrays'}; it needs x and y, or x_train and "
+            "y_train, with both or neither of x_test and y_test"
+        )
+    return {name: named[name] for name in found}
 
 
 def _check_rows(x: Any, y: Any) -> None:
@@ -67,17 +108,22 @@ def _check_rows(x: Any, y: Any) -> None:
         )
 
 
-def _split(x: Any, y: Any) -> Arrays:
-    """Keep a fixed random fifth for testing."""
+def held_out_rows(count: int) -> tuple[Any, Any]:
+    """The rows to train on, and a fixed random fifth for testing."""
+    if count < 5:
+        raise ValueError(f"{count} rows are too few to keep a fifth for testing")
+    test, train = np.split(np.random.default_rng(0).permutation(count), [count // 5])
+    return train, test
+
+
+def _split(x: Any, y: Any) -> tuple[Any, ...]:
     _check_rows(x, y)
-    if len(x) < 5:
-        raise ValueError(f"{len(x)} rows are too few to keep a fifth for testing")
-    test, train = np.split(np.random.default_rng(0).permutation(len(x)), [len(x) // 5])
-    return dict(zip(_PARTS, (x[train], y[train], x[test], y[test]), strict=True))
+    train, test = held_out_rows(len(x))
+    return x[train], y[train], x[test], y[test]
 
 
-def _prepare(parts: Arrays) -> Dataset:
-    x, y, x_test, y_test = (parts[name] for name in _PARTS)
+def standardised(x: Any, y: Any, x_test: Any, y_test: Any) -> Dataset:
+    parts = dict(zip(_PARTS, (x, y, x_test, y_test), strict=True))
     _check_rows(x, y)
     _check_rows(x_test, y_test)
     for name, array in parts.items():
@@ -120,7 +166,7 @@ def _prepare(parts: Arrays) -> Dataset:
 def _label_column(y: Any) -> Any:
     """Labels as a vector, from a vector, a single column or one-hot rows."""
     if y.size == len(y):
-        return y.reshape(-1).astype(str) if y.dtype.kind == "S" else y.reshape(-1)
+        return np.strings.decode(y.reshape(-1), "utf-8") if y.dtype.kind == "S" else y.reshape(-1)
     one_hot = y.ndim == 2 and y.dtype.kind in "biu" and np.all((y == 0) | (y == 1))
     if one_hot and np.all(y.sum(axis=1) == 1):
         return y.argmax(axis=1)

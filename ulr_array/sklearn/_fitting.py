@@ -55,7 +55,13 @@ class Fitting(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def model_(self) -> ulr.Model:
         """The fitted model in NumPy, which takes unscaled inputs and which `ulr.save` stores."""
         check_is_fitted(self)
-        return self._model(ulr.get_backend("numpy"), np.float64)
+        model = self._model(ulr.get_backend("numpy"), np.float64)
+        names = getattr(self, "feature_names_in_", None)
+        return (
+            model
+            if names is None
+            else dataclasses.replace(model, columns=tuple(map(ulr.Column, names)))
+        )
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_fitted")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ulr_array._checks import check_version
 from ulr_array._core.head import Head
 from ulr_array.testing._cases import LIMITS, OUTPUTS, Case, Problem
 from ulr_array.testing._catalogue import Shape, catalogue
@@ -94,6 +95,7 @@ def _read_manifest(root: Path) -> dict[str, Any]:
     manifest = _read(path)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"{path} was not written by `ulr-array oracle export`")
+    check_version(path, manifest.get("version"))
     if manifest.get("version") != VERSION:
         raise ValueError(
             f"{path} has format version {manifest.get('version')}, and this release reads version "

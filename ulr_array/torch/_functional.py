@@ -82,8 +82,10 @@ def _weigh_rows(
     checked = options.get("check", True) and backend.is_readable(features)
     with raise_on_all_workers(backend.among(workers if checked else None)):
         axis, loss = options.get("feature_dim", -1), options.get("loss")
-        rows = features_last(axis, features, targets, options.get("sample_weight"), mask)
-        weights = row_weights(*rows, ignore_index, loss, workers is None)
+        z, y, given, mask = features_last(
+            axis, features, targets, options.get("sample_weight"), mask
+        )
+        weights: Array = row_weights(z, y, given, mask, ignore_index, loss, workers is None)
     is_by_output = weights is not None and weights.ndim == features.ndim
     options["sample_weight"] = weights.movedim(-1, axis) if is_by_output else weights
     return workers

@@ -23,7 +23,7 @@ from ulr_array._online.state import init_head, with_head
 from ulr_array._online.update import solve_again
 from ulr_array.torch._accumulation import two_passes
 from ulr_array.torch._masks import Unignored
-from ulr_array.torch._outside_loss import TEACHABLE, watched
+from ulr_array.torch._outside_loss import TEACHABLE, teach, watched
 from ulr_array.torch._recomputation import is_recomputing
 from ulr_array.torch._state_module import StateModule
 from ulr_array.torch._step import Recipe, Rows, repeated_loss, training_loss, validate
@@ -54,6 +54,7 @@ class ReducedHead(StateModule):
     """
 
     _is_told = False  # whether it has ever been given targets
+    _outside_targets: Array | None = None  # of the loss that its predictions are going into
     feature_dim = -1  # also for heads that were pickled without one
 
     def __init__(
@@ -302,7 +303,10 @@ class ReducedHead(StateModule):
         predictions = Head(weight, bias, has_output_axis=True).predict(features)
         if self.training and not self._is_told and predictions.requires_grad:
             buffers, is_wanted = self._state_buffers(), lambda: not self._is_told
-            predictions = watched(self._recipe(), buffers, features, predictions, is_wanted)
+            if self._outside_targets is None:
+                predictions = watched(self._recipe(), buffers, features, predictions, is_wanted)
+            else:
+                teach(self._recipe(), buffers, features, predictions, self._outside_targets)
         if self.feature_dim != -1:
             predictions = predictions.movedim(-1, self.feature_dim)
         return predictions.to(features.dtype) if features.is_floating_point() else predictions

@@ -112,3 +112,22 @@ def watched(
 
     predictions.register_hook(note)
     return predictions
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def teach(
+    recipe: Recipe, buffers: list[Array], features: Array, predictions: Array, targets: Array
+) -> None:
+    """For an outside loss whose targets are known, one row of them for each example.
+
+    A model may predict at every token and keep only one, which the slopes then show.
+    """
+    shape = (len(predictions), *[1] * (predictions.ndim - 2), predictions.shape[-1])
+    targets = targets.detach().to(predictions).reshape(shape).expand_as(predictions)
+    seen = features.detach()
+
+    def note(slopes: Array | None) -> None:
+        if slopes is not None:
+            _PENDING.append((recipe, buffers, Rows(seen, targets, None, (slopes != 0).any(-1))))
+
+    predictions.register_hook(note)

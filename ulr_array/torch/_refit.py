@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -41,6 +42,19 @@ def _takes(model: nn.Module, arguments: Any) -> bool:
     return True
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """A scope in eval mode and with no gradients, which leaves each module's mode as it was."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
 def refit(
     model: nn.Module,
     batches: Iterable[Any],
@@ -75,13 +89,11 @@ def refit(
     def record(head: ReducedHead, args: Any, kwargs: Any) -> None:
         calls.append((head, inspect.signature(head.forward).bind(*args, **kwargs).arguments))
 
-    modes = {module: module.training for module in model.modules()}
     hooks = [head.register_forward_pre_hook(record, with_kwargs=True) for head in collected]
     total = len(batches) if hasattr(batches, "__len__") else None  # type: ignore[arg-type]
     try:
-        model.eval()
         with (
-            torch.no_grad(),
+            evaluating(model),
             torch.compiler.set_stance("force_eager"),
             progress_bar(progress, total, "Refitting") as advance,
         ):
@@ -98,8 +110,6 @@ def refit(
     finally:
         for hook in hooks:
             hook.remove()
-        for module, mode in modes.items():
-            module.training = mode
     for name, head in heads.items():
         if not collected[head].batches and head._backend().workers is None:
             raise ValueError(

@@ -28,8 +28,11 @@ from ulr_array.torch._buffers import (
 )
 from ulr_array.torch._recomputation import Calls
 
+_MARK = "_is_hf_initialized"
+
 
 class StateModule(nn.Module):  # type: ignore[misc]
+    _unmarked: tuple[str, ...] = ()
     _last_step: list[Array] | None  # the buffers before it, and its features
     _refit: tuple[Array, Head] | None  # a wide head's last, with the errors that it left
     _like: Array  # empty, with the dtype of `weight`
@@ -113,6 +116,28 @@ class StateModule(nn.Module):  # type: ignore[misc]
         self._calls = Calls()
         self._last_step = self._take_part = self._refit = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `from_pretrained` builds on the meta device, and then assigns each buffer what the
+        # checkpoint holds, with this mark, or else bare memory. Last it marks the module.
+        if name in NAMES and self._buffers[name].is_meta and not hasattr(value, _MARK):
+            self.__dict__["_unmarked"] = (*self._unmarked, name)
+        super().__setattr__(name, value)
+        if name == _MARK and self._unmarked:
+            self._fill_unmarked()
+
+    def _fill_unmarked(self) -> None:
+        """Start a new head; or keep a saved one, of an earlier format, without its memory."""
+        unmarked, self._unmarked = self._unmarked, ()
+        if self.head_weight.is_meta:
+            return
+        for name in unmarked:
+            self._buffers[name].zero_()
+        self.format_version.fill_(FORMAT_VERSION)
+        self._count = None
+        if "head_weight" not in unmarked:
+            forget_moments(self._state_buffers())
+            self.recent[0] = self.steps.clamp(min=1)
+
     def __getstate__(self) -> dict[str, Any]:
         transient = {"_calls": Calls(), "_last_step": None, "_take_part": None, "_refit": None}
         return dict(super().__getstate__()) | transient
@@ -160,7 +185,7 @@ class StateModule(nn.Module):  # type: ignore[misc]
         super()._load_from_state_dict(state_dict, prefix, *others)
         if unfit or ("working" in given and given["working"].itemsize < self.working.itemsize):
             forget_moments(self._state_buffers())
-        self._count = None
+        self._count, self._unmarked = None, ()
         # With `assign=True` the other buffers have been replaced, on any device.
         self._like = torch.empty_like(self._like, device=self.head_weight.device)
         self._forget_calls()

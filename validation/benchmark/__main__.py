@@ -14,9 +14,11 @@ from validation.benchmark import (
     learnt,
     logistic,
     peers,
+    probe,
     ridge,
     scaling,
     squared,
+    targets,
 )
 from validation.benchmark.timing import FULL, SMOKE, Comparison, Effort, machine
 
@@ -28,6 +30,8 @@ SUITES: dict[str, Callable[[Effort, Path | None], Iterator[Comparison | str]]] =
     "learnt": learnt.run,
     "head": head.run,
     "ridge": ridge.run,
+    "targets": targets.run,
+    "probe": probe.run,
     "features": features.run,
     "estimators": estimators.run,
 }

@@ -53,7 +53,7 @@ def test_a_trained_head_of_version_1_loses_nothing(loss, width):
         head.train()(*draw(32))
         assert head.eval()(*held) < 1.1 * first
     assert first < (1.6 if loss == "squared" else 0.4)
-    assert (head.steps, head.skipped, head.format_version) == (230, 0, 2)
+    assert (head.steps, head.skipped, head.format_version) == (230, 0, 3)
 
 
 def test_results():

@@ -21,7 +21,7 @@ class Design(NamedTuple):
     rows: int  # m, over all workers
     entries: Array | None = None  # E, which weighs the terms of a row's loss; (m, k) or (m, 1)
     emphasis: Emphasis | None = None
-    count: Array | float = 1.0  # what the loss's sum is divided by, over the sum of row weights
+    divisor: Array | float = 1.0  # of the loss's sum, over the sum of the rows' weights
 
     def scaled(self, x: Array) -> Array:
         return x if self.entries is None else self.entries * x

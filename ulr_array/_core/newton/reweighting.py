@@ -39,7 +39,7 @@ def _by_class(
     mass = design.mean(backend, t)
     count = design.mean(backend, omega * unsmoothed) if spec.has_labels else 1.0
     weights = design.weighted(backend, t) / mass
-    weighted = design._replace(targets=_over(backend, y, t), weights=weights, count=count)
+    weighted = design._replace(targets=_over(backend, y, t), weights=weights, divisor=count)
     if spec.has_labels and unsmoothed is design.targets:  # so that the count is the mass
         return weighted
     return _with_entries(backend, weighted, mass / count)
@@ -52,11 +52,11 @@ def reweighted(
     if loss.label_smoothing:
         even = 1 / spec.outputs if loss.ignores_shifts else 0.5
         design = design._replace(targets=y + loss.label_smoothing * (even - y))
-    if batch.output_weights is not None:
+    if batch.output_weights is not None and batch.weights is not None:
         given = backend.cast(batch.output_weights, batch.weights.dtype)
         entries = backend.cast(_over(backend, given, batch.weights), y.dtype)
         count = design.mean(backend, entries) / spec.outputs
-        design, entries = design._replace(count=count), entries / count
+        design, entries = design._replace(divisor=count), entries / count
     if batch.class_weight is not None:
         omega = backend.cast(batch.class_weight, y.dtype)
         if loss.ignores_shifts:

@@ -88,7 +88,8 @@ class Curves:
             basis.precision,
             for_covariance,
         )
-        return Point(*(xp.broadcast_to(x, (y.shape[0], p)) for x in (params, scales)), *found)
+        params, scales = (xp.broadcast_to(x, (y.shape[0], p)) for x in (params, scales))
+        return Point(params, scales, *found)
 
 
 class SharedCurves(Curves):
