@@ -203,6 +203,7 @@ class Huber(RowLoss):
     """Σ_c r²/2 for residuals r = x − y up to δ in size, and δ(|r| − δ/2) for larger ones."""
 
     delta: float = 1.0
+    secant_share: float = 0.0  # of their `secants`, which stand in for the straight terms' Hessian
 
     def _slope(self, backend: Backend, residuals: Array) -> Array:
         return backend.clip(residuals, -self.delta, self.delta)
@@ -213,6 +214,8 @@ class Huber(RowLoss):
 
     def expand(self, backend: Backend, x: Array, y: Array) -> Expansion:
         hessian = backend.cast(abs(x - y) <= self.delta, x.dtype)
+        if self.secant_share:
+            hessian = backend.xp.maximum(hessian, self.secant_share * self.secants(backend, x, y))
         curvature = backend.row_sums(hessian) / x.shape[-1]
         return Expansion(self._slope(backend, x - y), lambda v: hessian * v, curvature, hessian)
 

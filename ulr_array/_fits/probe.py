@@ -9,7 +9,7 @@ import numpy as np
 
 from ulr_array._api.fit_head import is_pair
 from ulr_array._api.select_ridge import Selection
-from ulr_array._backends import Array, backend_of
+from ulr_array._backends import Array, backend_of, on_arrays_device
 from ulr_array._checks import check_choice, check_count
 from ulr_array._core.dtypes import is_integer
 from ulr_array._progress import progress_bar
@@ -30,6 +30,7 @@ def _run(model: Callable[..., Array], batch: Any) -> tuple[Array, Array]:
     return model(*batch[:-1]), batch[-1]
 
 
+@on_arrays_device
 def _rows(z: Array, y: Any) -> Chunk:
     """Features (rows, d) beside their targets, without the rows whose label is to be ignored."""
     if not hasattr(z, "shape"):
@@ -80,7 +81,10 @@ def run_probe(
                 advance()
 
     with progress_bar(loss != "squared" and progress, None, "Ridges") as advance:
-        return probe(features(), loss, classes, memory, seed, advance)
+        rest = features()
+        if (first := next(rest, None)) is None:
+            raise ValueError("batches is empty; a probe needs rows")
+        return probe(first, rest, loss, classes, memory, seed, advance)
 
 
 def linear_probe(

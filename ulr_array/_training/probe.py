@@ -10,6 +10,7 @@ loss is chosen.
 """
 
 import functools
+import itertools
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -25,7 +26,7 @@ from ulr_array._api.moments import moments
 from ulr_array._api.objective import shaped_head
 from ulr_array._api.select_ridge import Selection, reliable_choice, score_moments
 from ulr_array._api.validation import raise_for_batch, validate_and_flatten
-from ulr_array._backends import Array, Backend, backend_of
+from ulr_array._backends import Array, Backend, backend_of, on_arrays_device
 from ulr_array._core.dtypes import is_float, widest
 from ulr_array._core.losses import row_loss
 from ulr_array._core.moments import Moments
@@ -260,8 +261,10 @@ def _probe_logistic(folds: _Folds, kept: _Kept, advance: Callable[..., Any]) -> 
     return Probe(Selection(ridges[best], head, *arrays), None)
 
 
+@on_arrays_device
 def probe(
-    batches: Iterable[Chunk],
+    first: Chunk,
+    rest: Iterable[Chunk],
     loss: str,
     classes: int | None,
     memory: int,
@@ -269,7 +272,7 @@ def probe(
     advance: Callable[..., Any],
 ) -> Probe:
     """Each batch has features (rows, d). `advance` is called for each ridge that is tried."""
-    folds = _Folds(loss, classes, seed)
+    folds, batches = _Folds(loss, classes, seed), itertools.chain([first], rest)
     if loss == "squared":
         return _probe_squared(folds, batches)
     with tempfile.TemporaryDirectory(prefix="ulr-probe-") as folder:

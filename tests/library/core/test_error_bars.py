@@ -3,7 +3,6 @@ import pytest
 import torch
 from himalaya.ridge import RidgeCV
 from sklearn.linear_model import BayesianRidge
-from sklearn.model_selection import LeaveOneOut
 
 import ulr_array as ulr
 from tests.support.libraries import assert_close
@@ -114,12 +113,13 @@ def test_estimators(kind):
         RandomFeatureRegressor(solver="sgd", max_iter=1).fit(x, y).predict(x, return_std=True)
 
 
+@pytest.mark.filterwarnings("ignore:Solving ridge is slower")
 @pytest.mark.parametrize("shape", [(30, 6), (20, 25)])
 def test_each_target_gets_himalayas_ridge(eager, shape):
     rng, ridges = np.random.default_rng(0), np.logspace(-3, 2, 4)
     z = rng.normal(size=shape)
     y = z @ rng.normal(size=(shape[1], 8)) * np.logspace(-2, 1, 8) + rng.normal(size=(len(z), 8))
-    theirs = RidgeCV(len(z) * ridges, cv=LeaveOneOut()).fit(z, y)
+    theirs = RidgeCV(len(z) * ridges, cv=len(z)).fit(z, y)
     options = {"ridges": ridges, "intercept": False, "per_target": True}
     found = eager.get(ulr.select_ridge(eager.put(z), eager.put(y), **options))
     assert len(set(found.ridge)) > 1

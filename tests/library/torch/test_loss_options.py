@@ -70,6 +70,7 @@ def test_the_masked_stateless_loss_has_its_derivatives():
     torch.autograd.gradcheck(lambda *x: reduced_loss(*x, 0.1, mask=mask, feature_dim=1), (z, y))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 def test_options_survive_compiling_and_saving(tmp_path):
     head = ReducedHead(4, 3, "binary", pos_weight=[1, 2, 3], label_smoothing=0.1, feature_dim=1)
     torch.save(head, tmp_path / "head.pt")

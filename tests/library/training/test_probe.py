@@ -33,10 +33,9 @@ def test_the_head_is_the_minimum_at_its_ridge(eager, memory):
     rng = np.random.default_rng(0)
     z = rng.normal(size=(10_000, 4)) * [1, 10, 0.1, 1] + 5
     y = (z[:, :3] - 5 + rng.gumbel(size=(10_000, 3))).argmax(1)
-    data = batches(eager.put(z), eager.put(y), 5000)
-    found = eager.get(ulr.linear_probe(lambda x: x, data, memory=memory))
+    found = ulr.linear_probe(eager.put, batches(z, y, 5000), memory=memory)
     theirs = LogisticRegression(C=1 / (found.ridge * len(z)), solver="newton-cholesky").fit(z, y)
-    assert_close(found.head.predict(z), theirs.decision_function(z), 0.02)
+    assert_close(eager.get(found.head).predict(z), theirs.decision_function(z), 0.02)
 
 
 def test_the_squared_loss_streams_classes_that_come_late(monkeypatch):
@@ -62,7 +61,8 @@ def test_a_torch_model_is_left_as_it_was(loss):
 @pytest.mark.parametrize(
     ("data", "match"),
     [
-        ([], "has 0 rows"),
+        ([], "is empty"),
+        ([(X[:3], LABELS[:3])], "has 3 rows"),
         ([X], "each batch must be a tuple"),
         ([(X * np.nan, LABELS)], "features holds NaN"),
         ([(X, LABELS - 1)], "holds the label -1"),

@@ -6,18 +6,20 @@ is above its minimum. The iteration ends when that is small and the step is too,
 objective can be close to its minimum while the head is far from it. If the steps stay long, either
 rounding drives them or there is no minimum, as for separable classes with no ridge. Where steps
 have to be cut short, Marquardt's damping is turned up, and down again as full steps are accepted.
+Huber's loss is straight far out, where that damping has no scale to go by. So there a share of the
+secant's curvature is turned up and down instead.
 
 Classes that are nearly separable by rare features can make conjugate gradients crawl. Once a step
 has cost more products than the dense Hessian would, the later steps form it, if it is small enough.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from ulr_array._backends import Array, Backend
 from ulr_array._core.dtypes import limits
-from ulr_array._core.losses import RowLoss
+from ulr_array._core.losses import Huber, RowLoss
 from ulr_array._core.newton.design import Design
 from ulr_array._core.newton.hessian import LARGEST_DENSE, BatchHessian
 from ulr_array._core.newton.line_search import backtrack
@@ -27,6 +29,7 @@ from ulr_array._core.newton.system import build_system, newton_direction
 Pass: TypeAlias = Callable[[], Iterable[tuple[Design, Array | float]]]
 
 _HALVINGS = 30
+_LEAST_SECANT_SHARE = 1e-6
 _ITERATIONS = 500
 _PATIENCE = 4  # long steps at an objective that has converged
 
@@ -149,6 +152,7 @@ def converge(
     least_size = precision.eps * measure(xp.zeros_like(head))[1]
     zero = xp.zeros_like(value)
     damping, forcing, done = zero, zero + 0.3, zero > 0
+    loss = replace(loss, secant_share=1.0) if isinstance(loss, Huber) else loss
     for _ in range(max_steps):
         expanded = _expand(backend, data, loss, head, in_memory)
         diagonal = ridge + damping * input_squares
@@ -167,6 +171,7 @@ def converge(
         flat = total(slope * slope / (input_squares + precision.tiny)) <= tolerance**0.5 * (
             size + least_size
         )
+        flat = flat & ((total(system.curved_squares) > 0) | (total(abs(slope)) == 0))
         close = abs(decrement) <= 2 * tolerance * (size + least_size)
         arrived = close & flat & (damping == 0) & system.factored & (forcing <= 0.1) & solved
         # With no minimum, the curvature along the steps sinks into rounding, so look before that.
@@ -188,7 +193,12 @@ def converge(
         done = done | arrived
         if not backend.anywhere(~done):
             return Fit(head, True)
-        troubled = (length < 0.1) | (close & ~flat) | ~xp.isfinite(decrement) | ~system.factored
+        troubled = (close & ~flat) | ~xp.isfinite(decrement) | ~system.factored
+        if isinstance(loss, Huber):
+            share = loss.secant_share * (4 if backend.anywhere(length < 0.5) else 0.25)
+            loss = replace(loss, secant_share=min(1.0, max(share, _LEAST_SECANT_SHARE)))
+        else:
+            troubled = troubled | (length < 0.1)
         eased = xp.where((damping < 1e-8) | close, zero, damping / 30)
         damping = xp.where(troubled, xp.maximum(10 * damping, zero + 1e-3), eased)
         forcing = backend.clip(abs(decrement / (size + least_size)) ** 0.25, 0.01, 0.3)
