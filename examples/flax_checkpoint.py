@@ -14,7 +14,7 @@ import ulr_array as ulr
 class Body(linen.Module):
     @linen.compact
     def __call__(self, x: Any) -> Any:
-        return linen.tanh(linen.Dense(32)(x))
+        return linen.tanh(linen.Dense(32, bias_init=linen.initializers.normal(1.0))(x))
 
 
 class State(train_state.TrainState):

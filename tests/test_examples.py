@@ -7,7 +7,10 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
+from flax import serialization
+from orbax import checkpoint
 
 
 def run(name, steps):
@@ -46,6 +49,26 @@ def test_torchrun():
 def test_optax():
     with jax.numpy_dtype_promotion("standard"):
         assert run("jax_optax", 1000) < 1e-4
+
+
+def test_a_state_resumes_from_flax_and_orbax(tmp_path):
+    example = importlib.import_module("examples.flax_checkpoint")
+    with jax.numpy_dtype_promotion("standard"), checkpoint.StandardCheckpointer() as store:
+        assert example.main(100) < 1e-3
+        x = jax.random.normal(jax.random.key(0), (256, 2), "float32")
+        y = x[:, :1] ** 2
+        state = example.step(example.create(x), x, y)
+        store.save(tmp_path / "run", state)
+        store.wait_until_finished()
+        expected = example.step(state, x, y).head
+        for restored in (
+            store.restore(tmp_path / "run", state.replace(head=example.create(x).head)),
+            serialization.from_bytes(
+                state.replace(head=example.create(x).head), serialization.to_bytes(state)
+            ),
+        ):
+            found = example.step(restored, x, y).head
+            jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
 def test_few_shot():

@@ -11,6 +11,7 @@ from typing import Any
 import ulr_array as ulr
 from ulr_array._backends import LIBRARIES, describe
 from ulr_array._cli import oracle
+from ulr_array._io.table import ENCODINGS
 
 _EXTRAS = {"matplotlib": "demo", "sklearn": "demo", "tqdm": "demo", "duckdb": "tables"}
 
@@ -56,9 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("model", metavar="MODEL", type=Path, help="a model.npz that train wrote")
     predict.add_argument("data", metavar="DATA", type=Path, help="a table, or an .npy or .npz file")
     for command in (train, predict):
-        command.add_argument(
-            "--encoding", default="utf-8", choices=("utf-8", "utf-16", "latin-1"), help="of a table"
-        )
+        command.add_argument("--encoding", default="utf-8", choices=ENCODINGS, help="of a table")
         command.add_argument(
             "--decimal",
             choices=(".", ","),

@@ -2,14 +2,17 @@
 
 import functools
 import glob
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ulr_array._checks import check_choice
 from ulr_array._training.columns import folded, listed, positions
 
+ENCODINGS = ("utf-8", "utf-16", "latin-1")
 _MOST_COLUMNS = 5000
 _HEADER_WITHIN = 50  # rows
 _MOSTLY = 0.9  # of its cells; a column with so many numbers was meant to hold only numbers
@@ -35,6 +38,26 @@ def _date_readings(text: str) -> list[str]:
     return readings
 
 
+def _pieces(line: str) -> list[str]:
+    return [piece for x in re.split("[,;|\t]", line) if (piece := folded(x.strip(' "\ufeff')))]
+
+
+def _header_line(lines: Sequence[str], expected: Sequence[str]) -> int:
+    """The first with most of the `expected` names, or with several cells if none has any."""
+    wanted = {piece for name in expected for piece in _pieces(name)}
+    rows = [*map(_pieces, lines), []]
+
+    def fit(place: int) -> tuple[int, ...]:
+        own, below = rows[place : place + 2]
+        if not (found := len(wanted & set(own))):
+            return 0, min(len(own), 2)
+        # A title may repeat a name, but it has fewer words, or no data beneath it.
+        words = sum(any(map(str.isalpha, cell)) for cell in own)
+        return found, words, bool(below) and not (words and wanted & set(below))
+
+    return max(range(len(lines)), key=fit, default=0)
+
+
 class Table:
     """Every cell is read as text. The header is the first row that has the `expected` names.
 
@@ -55,48 +78,67 @@ class Table:
         self._database.execute("set enable_progress_bar = false")
         is_parquet = path.suffix.lower() in (".parquet", ".pq")
         try:
-            names = self._load(is_parquet, encoding)
+            names = self._load_parquet() if is_parquet else self._load_text(expected, encoding)
         except duckdb.Error as error:
             cause = " ".join(str(error).split("Possible")[0].split("The search space")[0].split())
             advice = "" if is_parquet else (
-                " Every row needs the same number of cells, and a file that is not UTF-8 needs "
-                "--encoding"
+                " No row may be longer than the header, all lines must end alike, and a file that "
+                "is not UTF-8 needs --encoding"
             )  # fmt: skip
             raise ValueError(f"{path} cannot be read as a table: {cause[:300]}{advice}") from error
-        names = names if is_parquet else self._take_header(expected)
         self._columns = [f"c{i}" for i, name in enumerate(names) if name]
         self.names = [name for name in names if name]
         self.rows = int(self._totals("count(*)")[0])
 
-    def _load(self, is_parquet: bool, encoding: str) -> list[str]:
-        """Fill the table `cells`, and return the names that DuckDB gives its columns."""
-        source, given = "read_parquet(?", [glob.escape(str(self.path.absolute()))]
-        if not is_parquet:
-            source = "read_csv(?, header=false, all_varchar=true, comment='', encoding=?"
-            given.append(encoding)
-        source += ", hive_partitioning=false)"
-        names = [x[0] for x in self._database.execute(f"describe from {source}", given).fetchall()]
+    def _read(self, query: str) -> Any:
+        """`query` has {} where the file goes, among the arguments of a reader."""
+        arguments = "?, hive_partitioning=false"
+        return self._database.execute(
+            query.format(arguments), [glob.escape(str(self.path.absolute()))]
+        )
+
+    def _fill(self, source: str) -> list[str]:
+        """Make the table `cells`, and return the names that DuckDB gives its columns."""
+        names = [x[0] for x in self._read(f"describe from {source}").fetchall()]
         if len(names) > _MOST_COLUMNS:
             raise ValueError(f"{self.path} has {len(names)} columns; the limit is {_MOST_COLUMNS}")
         places = range(len(names))
         texts = (f"coalesce(trim(#{i + 1}::varchar, '{_SPACES}'), '') as c{i}" for i in places)
-        self._database.execute(
+        self._read(
             f"create table cells as from (select {', '.join(texts)} from {source}) "
-            f"where concat({', '.join(f'c{i}' for i in places)}) != ''",
-            given,
+            f"where concat({', '.join(f'c{i}' for i in places)}) != ''"
         )
         return names
 
-    def _take_header(self, expected: Sequence[str]) -> list[str]:
-        top = self._database.execute(f"from cells limit {_HEADER_WITHIN}").fetchall()
-        if not top:
+    def _load_parquet(self) -> list[str]:
+        return self._fill("read_parquet({})")
+
+    def _load_text(self, expected: Sequence[str], encoding: str) -> list[str]:
+        check_choice("encoding", encoding, ENCODINGS)
+        reader = f"read_csv({{}}, header=false, comment='', parallel=false, encoding='{encoding}'"
+        whole_lines = (
+            "auto_detect=false, columns=struct_pack(line := 'text'), quote='', delim=chr(1)"
+        )
+        top = self._read(f"from {reader}, {whole_lines}) limit {_HEADER_WITHIN}").fetchall()
+        # DuckDB must start at the header. Left to skip rows itself, it takes the decimal commas of
+        # 1,5;2,5 for separators, and the header for a title.
+        lines = [line or "" for (line,) in top]
+        skip = _header_line(lines, expected)
+        self._fill(f"{reader}, all_varchar=true, null_padding=true, skip={skip})")
+        names = list(self._database.execute("from cells limit 1").fetchone() or ())
+        if not names:
             raise ValueError(f"{self.path} is empty")
-        wanted = set(map(folded, expected))
-        # A title may repeat a name, but it does not fill its row.
-        fits = [(len(wanted & set(map(folded, row))), any(row[1:])) for row in top]
-        place = fits.index(max(fits))
-        self._database.execute(f"delete from cells where rowid <= {place}")
-        return list(top[place])
+        self._database.execute("delete from cells where rowid = 0")
+        # A cell beyond the header has no name, or makes DuckDB give up the separator.
+        named = max(i for i, name in enumerate(names) if name) + 1
+        beyond = ", ".join(["''", *(f"c{i}" for i in range(named, len(names)))])
+        is_unsplit = names == [lines[skip].strip()] and len(_pieces(names[0])) > 1
+        if is_unsplit or self._each(f"concat({beyond}) != ''").any():
+            raise ValueError(
+                f"{self.path}: a row has more cells than the header, {listed([lines[skip]])}; a "
+                "cell that holds the separator needs quotes around it"
+            )
+        return names
 
     def _totals(self, *aggregates: str, of: str = "*") -> Any:
         query = f"select {', '.join(aggregates)} from (select {of} from cells)"
@@ -115,7 +157,8 @@ class Table:
         return f"(case when {text} not in {_NO_VALUE} then {text} end)"
 
     def _digits(self, place: int) -> str:
-        return f"translate({self._value(place)}, '−$€£¥''{_SPACES}', '-')"
+        text = f"translate({self._value(place)}, '−$€£¥''{_SPACES}', '-')"
+        return rf"regexp_replace({text}, '^\((.+)\)$|^(.+)-$', '-\1\2')"  # as accountants write
 
     @functools.cached_property
     def _counts(self) -> list[dict[str, int]]:

@@ -1,6 +1,8 @@
 """The named columns of a table, and how each becomes numbers for a model."""
 
 import collections
+import numbers
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +18,8 @@ def folded(cell: Any) -> str:
     if cell is None or (isinstance(cell, float) and cell != cell):
         return ""
     is_whole = isinstance(cell, float) and cell.is_integer()
-    return " ".join(str(int(cell) if is_whole else cell).split()).casefold()
+    text = unicodedata.normalize("NFKC", str(int(cell) if is_whole else cell))
+    return " ".join(text.split()).casefold()
 
 
 def positions(names: Sequence[Any], wanted: Iterable[str], holder: str) -> list[int]:
@@ -98,7 +101,7 @@ class Column:
             return self.codes(cells)[:, None] == np.arange(self.width)
         try:
             x = np.asarray(cells)
-            if self.kind == "date" and x.dtype.kind not in "fiu":
+            if self.kind == "date" and not all(isinstance(cell, numbers.Real) for cell in x):
                 x = (x.astype("datetime64[s]") - np.datetime64(0, "s")) / np.timedelta64(1, "D")
             x = x.astype(np.float64)
         except (TypeError, ValueError) as error:

@@ -88,6 +88,7 @@ def test_a_bad_answer_gets_a_clear_message(answered, capsys, text, message):
     ("name", "old", "new", "message"),
     [
         ("manifest.json", '"version": 1', '"version": 2', "upgrade"),
+        ("manifest.json", '"version": 1', '"version": "1"', "str"),
         ("manifest.json", '"ordinary', '"../ordinary', "damaged"),
         (f"cases/{NAME}", '"m": 5', '"m": 6', "export it again"),
     ],

@@ -4,10 +4,15 @@ import copy
 import datetime
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 from torch import distributed
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import ulr_array as ulr
@@ -138,6 +143,48 @@ def a_subgroup():
         )
 
 
+def loss_options_and_a_scaled_loss():
+    mask = torch.rand(60, 3) < 0.7
+    weighted = {"class_weight": torch.tensor([1.0, 5.0, 0.2]), "label_smoothing": 0.1}
+    for loss, options in [("logistic", weighted), ("huber", {"delta": 0.3}), ("squared", {})]:
+        (model, alone), (x, labels) = pair(loss, **options), batch(60, DOUBLE)
+        given = {"y": labels} if loss == "logistic" else {"y": x[:, :3].sin(), "mask": mask}
+        wrapped = DistributedDataParallel(model)
+        for shards in SHARDS[:3]:
+            mine = {name: own(rows, shards) for name, rows in given.items()}
+            for value in (wrapped(own(x, shards), **mine), alone(x, **given)):
+                value /= 2
+                value.backward()
+            assert_models_close(model, alone, 1e-8)
+
+
+def fsdp2_and_its_checkpoint():
+    def sharded(model):
+        fully_shard(model.body[0], mesh=mesh)
+        return fully_shard(model, mesh=mesh), torch.optim.Adam(model.parameters(), 1e-2)
+
+    def step(model, optimizer, x, labels):
+        optimizer.zero_grad()
+        (value := model(x, labels)).backward()
+        optimizer.step()
+        return value
+
+    mesh, folder = init_device_mesh("cpu", (3,)), Path(sys.argv[3])
+    for loss in ("squared", "logistic"):
+        model, alone = pair(loss)
+        ours, plain = sharded(model), (alone, torch.optim.Adam(alone.parameters(), 1e-2))
+        for index in range(16):
+            if index == 5:
+                checkpoint.save(dict(enumerate(get_state_dict(*ours))), checkpoint_id=folder / loss)
+                ours = sharded(pair(loss)[0])
+                saved = dict(enumerate(get_state_dict(*ours)))
+                checkpoint.load(saved, checkpoint_id=folder / loss)
+                set_state_dict(*ours, model_state_dict=saved[0], optim_state_dict=saved[1])
+            rows = batch(60, DOUBLE)
+            found = step(*ours, *(own(x, SHARDS[1]) for x in rows))
+            assert_tensors_close([found], [step(*plain, *rows)], 1e-7)
+
+
 CHECKS = [
     the_head_under_ddp,
     the_stateless_loss,
@@ -148,6 +195,8 @@ CHECKS = [
     skipping_and_failing_together,
     only_float64_sums_are_exchanged,
     a_subgroup,
+    loss_options_and_a_scaled_loss,
+    fsdp2_and_its_checkpoint,
 ]
 
 if __name__ == "__main__":

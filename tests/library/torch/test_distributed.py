@@ -9,9 +9,10 @@ from tests.library.torch import ranks
 
 def test_three_ranks_equal_one_process(tmp_path):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    command = [sys.executable, "-m", ranks.__name__, (tmp_path / "store").as_uri()]
     processes = [
         subprocess.Popen(
-            [sys.executable, "-m", ranks.__name__, (tmp_path / "store").as_uri(), str(rank)],
+            [*command, str(rank), tmp_path],
             cwd=Path(__file__).parents[3],
             env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
             stdout=subprocess.PIPE,

@@ -152,3 +152,13 @@ def test_moments_of_the_wrong_shapes(path):
     rewrite(path, covariance=np.ones(3))
     with pytest.raises(ValueError, match=r"damaged.*covariance"):
         ulr.load(path)
+
+
+def test_a_save_keeps_the_mode_and_the_link_and_clears_a_killed_one(path):
+    link, killed = path.with_name("link"), path.with_name(".model.0123abcd.partial")
+    path.chmod(0o600)
+    link.symlink_to(path)
+    killed.write_bytes(b"PK")
+    ulr.save(link, MODEL.head)
+    assert isinstance(ulr.load(path), ulr.Head)
+    assert (link.is_symlink(), path.stat().st_mode & 0o777, killed.exists()) == (True, 0o600, False)
