@@ -31,28 +31,25 @@ plugins:
             filters: ["!^_"]
 nav:
   - Home: index.md
-  - quick-start.md
-  - when-it-helps.md
+  - choosing.md
+  - gallery.md
   - Using it:
+      - networks.md
+      - curves.md
       - torch.md
       - jax.md
-      - many-gpus.md
-      - sklearn.md
+      - losses.md
+      - command.md
       - training.md
-      - random-features.md
       - oracle.md
+      - troubleshooting.md
   - How it works:
       - objective.md
-      - losses.md
       - self-tuning.md
-      - moments.md
       - precision.md
-      - mathematics.md
   - Evidence:
       - benchmarks.md
-      - validation.md
+      - paper.md
       - backends.md
-  - Reference:
-      - api.md
-      - files.md
-      - architecture.md
+  - api.md
+  - architecture.md

@@ -37,9 +37,11 @@ def examples(n: int) -> tuple[Tensor, Tensor]:
     return torch.cat([f, t], dim=1), (amplitudes * responses).sum(1)
 
 
-def main(steps: int) -> float:
+def main(steps: int, plot: str | None = None) -> float:
     torch.manual_seed(0)
     fit = fit_network(DeepONet().double(), *examples(8000), steps=steps)
+    if plot:
+        fit.plot(plot)
     x, y = examples(2000)
     return float((fit.model(x)[:, 0].detach() - y).norm() / y.norm())
 
@@ -47,4 +49,5 @@ def main(steps: int) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=100)
-    print(f"Relative error on new functions: {main(parser.parse_args().steps):.1e}")
+    parser.add_argument("--plot", default="deeponet.png")
+    print(f"Relative error on new functions: {main(**vars(parser.parse_args())):.1e}")

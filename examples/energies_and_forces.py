@@ -17,7 +17,7 @@ def both(u: Callable[[Tensor], Tensor], x: Tensor, energy: Tensor, force: Tensor
     return torch.cat([u(x) - energy, torch.func.jacrev(u)(x)[0] + force])
 
 
-def main(steps: int) -> dict[str, float]:
+def main(steps: int, plot: str | None = None) -> dict[str, float]:
     def body() -> nn.Module:
         return nn.Sequential(nn.Linear(3, 20), nn.Tanh(), nn.Linear(20, 20), nn.Tanh()).double()
 
@@ -30,6 +30,8 @@ def main(steps: int) -> dict[str, float]:
             body(), [(both, x, potential(x), forces)], steps=steps
         ),
     }
+    if plot:
+        fits["energies and forces"].plot(plot, exact=potential)
     errors = {name: fit.model(test)[:, 0].detach() - potential(test) for name, fit in fits.items()}
     return {name: float(error.norm() / potential(test).norm()) for name, error in errors.items()}
 
@@ -37,5 +39,6 @@ def main(steps: int) -> dict[str, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=100)
-    for name, error in main(parser.parse_args().steps).items():
+    parser.add_argument("--plot", default="energies_and_forces.png")
+    for name, error in main(**vars(parser.parse_args())).items():
         print(f"Relative error from {name}: {error:.1e}")

@@ -34,7 +34,7 @@ def measurement(u: Any, point: Any, value: Any) -> Any:
     return u(point) - value
 
 
-def main(steps: int) -> dict[str, float]:
+def main(steps: int, plot: str | None = None) -> dict[str, float]:
     rng = np.random.default_rng(0)
     layers = [(rng.normal(size=(n, 16)) / n**0.5, rng.normal(size=16) / 2) for n in (2, 16)]
     sensors, ends = rng.random((60, 2)), np.c_[np.arange(100) % 2, rng.random(100)]
@@ -45,10 +45,13 @@ def main(steps: int) -> dict[str, float]:
     ]
     with jax.enable_x64():
         fit = fit_residuals((features, layers), terms, unknowns={"a": 0.2, "b": 0.0}, steps=steps)
+        if plot:
+            fit.plot(plot, exact=temperature)
     return {name: float(value) for name, value in fit.unknowns.items()}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=80)
-    print(f"Found {main(parser.parse_args().steps)}; the truth is {DIFFUSIVITY} and {COOLING}.")
+    parser.add_argument("--plot", default="inverse_problem.png")
+    print(f"Found {main(**vars(parser.parse_args()))}; the truth is {DIFFUSIVITY} and {COOLING}.")

@@ -1,3 +1,4 @@
+import ast
 import importlib.util
 import re
 from pathlib import Path
@@ -14,6 +15,7 @@ def samples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -34,3 +36,17 @@ def test_commands_exist(page):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_troubleshooting_quotes_every_warning():
+    page = (ROOT / "docs" / "troubleshooting.md").read_text()
+    quotes = re.findall(r'^\| "(.*?)" \|', page.split("## Poor results")[0], re.M)
+    calls = [
+        ast.unparse(node.args[0])
+        for path in (ROOT / "ulr_array").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("warn", "warnings.warn")
+    ]
+    calls.remove("message")  # in `warn` itself
+    assert [call for call in calls if not any(quote in call for quote in quotes)] == []
+    assert len(calls) == len(quotes)

@@ -22,7 +22,7 @@ from validation.benchmark.timing import table
 from validation.ledger import Ledger, Record
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-BODY_RATES, HEAD_RATES = (3e-5, 1e-4, 3e-4), (1e-3, 1e-2)
+BODY_RATES, HEAD_RATES = (1e-4, 3e-4, 1e-3), (1e-3, 1e-2)
 ROWS = {"train": 3200, "validation": 1000, "test": 3000}
 
 

@@ -239,6 +239,5 @@ def fit_moments(
     weight, bias, reliable = solve_checked(backend, spec, stats, ridge)
     if backend.anywhere(~reliable):
         advice = remedy(backend, [stats.covariance.dtype], "raise ridge", "fit the rows themselves")
-        message = f"the head of these moments could not be shown to meet its error bound: {advice}"
-        warn(message)
+        warn(f"the head of these moments could not be shown to meet its error bound: {advice}")
     return shaped_head(backend, spec, weight, bias)

@@ -1,4 +1,4 @@
-"""`save` and `load`. The format is described in docs/files.md."""
+"""`save` and `load`. The format is described in docs/api.md."""
 
 import dataclasses
 import json

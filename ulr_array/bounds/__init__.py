@@ -1,4 +1,4 @@
-"""Bounds on ULR with the squared loss and one-hot labels. docs/mathematics.md has the notation.
+"""Bounds on ULR with the squared loss and one-hot labels. docs/paper.md has the notation.
 
 The names here are the sharper bounds. `bounds.paper` holds the paper's, with their conditions.
 `sgd_excess_risk` is for SGD on random features.

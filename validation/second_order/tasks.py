@@ -67,7 +67,7 @@ def _regression(function: Callable[[Tensor], Tensor], inputs: int, n: int, noise
     return Task(_body(inputs, 32, 32, 32), x, y, None, test, function(test))
 
 
-def _elliptic(cubic: float) -> Task:
+def _elliptic(cubic: float, *widths: int, gain: float) -> Task:
     """Δu − cu³ = f on a square, with u given on its edge."""
 
     def waves(x: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ def _elliptic(cubic: float) -> Task:
     inside, edge, test = _cube(4000, 2), _cube(1000, 2), _cube(4000, 2)
     edge[::2, 0], edge[1::2, 1] = edge[::2, 0].sign(), edge[1::2, 1].sign()
     equation = Equation(residual, inside, -_FORCE * waves(inside) - cubic * exact(inside) ** 3)
-    return Task(_body(2, 24, 96, gain=2.5), edge, exact(edge), equation, test, exact(test))
+    return Task(_body(2, *widths, gain=gain), edge, exact(edge), equation, test, exact(test))
 
 
 def cole_hopf(points: Tensor) -> Tensor:
@@ -116,8 +116,8 @@ TASKS: dict[str, tuple[float, Callable[[], Task]]] = {  # with the seconds for e
     "smooth 5-D": (10, lambda: _regression(smooth, 5, 16384, 0)),
     "noisy 5-D": (10, lambda: _regression(smooth, 5, 16384, 0.05)),
     "Burgers": (60, lambda: _burgers(16, 6000)),
-    "Poisson": (30, lambda: _elliptic(0)),
-    "nonlinear elliptic": (30, lambda: _elliptic(30)),
+    "Poisson": (30, lambda: _elliptic(0, 24, 96, gain=2.5)),
+    "nonlinear elliptic": (30, lambda: _elliptic(30, 200, gain=3.0)),
     "long Burgers": (600, lambda: _burgers(22, 12000)),
 }
 

@@ -15,7 +15,7 @@ QUICK = ("smooth", "burgers", "california")
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m validation.versus_adam", description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder laid out as in docs/when-it-helps.md")
+    parser.add_argument("data", type=Path, help="a folder laid out as in docs/benchmarks.md")
     parser.add_argument("--quick", action="store_true", help=f"{', '.join(QUICK)} at batch 256")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--batches", nargs="+", type=int, choices=BATCHES, default=BATCHES)
