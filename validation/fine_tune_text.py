@@ -22,7 +22,7 @@ from validation.benchmark.timing import table
 from validation.ledger import Ledger, Record
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-BODY_RATES, HEAD_RATES = (1e-4, 3e-4, 1e-3), (1e-3, 1e-2)
+BODY_RATES, HEAD_RATES = (1e-4, 3e-4, 1e-3), (1e-3, 1e-2, 1e-1)
 ROWS = {"train": 3200, "validation": 1000, "test": 3000}
 
 
@@ -66,13 +66,12 @@ def fine_tune(data: dict[str, Any], body_rate: float, head_rate: float | None, s
             processing_class=transformers.AutoTokenizer.from_pretrained(MODEL),
             optimizers=(torch.optim.AdamW(groups, fused=True), None),
         )
-        seconds = trainer.train().metrics["train_runtime"]
+        trainer.train()
         held, test = (trainer.predict(data[name]) for name in ("validation", "test"))
     return {
         "validation": held.metrics["test_loss"],
         "loss": test.metrics["test_loss"],
         "accuracy": float(np.mean(test.predictions.argmax(1) == test.label_ids)),
-        "seconds": seconds,
     }
 
 
@@ -102,17 +101,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     rows = []
     for name, rates in chosen.items():
         runs = [run(*rates, seed) for seed in range(3)]
-        loss, accuracy, seconds = (
-            [x[key] for x in runs] for key in ("loss", "accuracy", "seconds")
-        )
+        loss, accuracy = ([x[key] for x in runs] for key in ("loss", "accuracy"))
         rows.append([
             name,
             ", ".join(f"{rate:g}" for rate in dict.fromkeys(rates) if rate),
             f"{statistics.mean(loss):.3f} ± {statistics.stdev(loss):.3f}",
             f"{statistics.mean(accuracy):.1%} ± {statistics.stdev(accuracy):.1%}",
-            f"{statistics.median(seconds):.0f}",
         ])  # fmt: skip
-    print(table(MODEL, ["Last layer", "Rates", "Test loss", "Test accuracy", "Seconds"], rows))
+    print(table(MODEL, ["Last layer", "Rates", "Test loss", "Test accuracy"], rows))
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
@@ -7,7 +9,10 @@ from validation import bounds, nist, stability
 from validation.benchmark import floor
 from validation.benchmark.__main__ import main as benchmark
 from validation.benchmark.timing import SMOKE
+from validation.curves import __main__ as curves
 from validation.random_features import rates, real
+from validation.second_order.__main__ import main as race
+from validation.second_order.entrants import OURS
 
 
 @pytest.mark.parametrize("suite", ["squared", "peers", "logistic", "learnt"])
@@ -23,6 +28,8 @@ def test_the_benchmark_runs_and_agrees_with_its_baselines(tmp_path, capsys, suit
         ("scaling", "Floor"),
         ("head", "Linear"),
         ("ridge", "RidgeCV"),
+        ("targets", "himalaya"),
+        ("probe", "LogisticRegressionCV"),
         ("features", "RBFSampler"),
         ("estimators", "digits"),
     ],
@@ -49,6 +56,19 @@ def test_nist_digits_are_counted(tmp_path):
         pytest.approx(4, abs=0.01),
         True,
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_second_order_race(tmp_path):
+    entrants = ["Adam", "L-BFGS", OURS]
+    options = ["--seconds", "0.3", "--seeds", "1", "--results", str(tmp_path)]
+    results = race(["--tasks", "Franke", "Poisson", "--entrants", *entrants, *options])
+    assert all(runs[0]["curve"][-1][1] < 0.5 for runs in results["Franke"].values())
+    assert (tmp_path / "second-order.png").exists()
+
+
+def test_the_curves_benchmark():
+    assert re.search(r"\| ours \| \d+ \| (100|99)", curves.speed(100, ulr.get_backend("numpy"), 1))
 
 
 def test_the_bounds_are_plotted(tmp_path):

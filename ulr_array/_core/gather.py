@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ulr_array._backends import Array, Backend, DType
+from ulr_array._backends import Backend, DType
 from ulr_array._core.batch import Batch, BatchSpec
 from ulr_array._core.dtypes import dtype_name
-from ulr_array._core.moments import Moments, all_reduce_moments, mapped, merged
+from ulr_array._core.moments import Moments, mapped, merged
 from ulr_array._core.problem import centre_batch
 from ulr_array._core.ridge import cross_covariance
 
@@ -45,15 +45,6 @@ def gather(backend: Backend, spec: BatchSpec, batch: Batch, dtype: DType) -> Mom
     with backend.full_precision():
         parts = map(of_chunk, chunks(backend, spec, batch, spec.width + spec.outputs))
         return functools.reduce(functools.partial(merged, backend), parts)
-
-
-def moments_of_all(
-    backend: Backend, spec: BatchSpec, z: Array, y: Array, weights: Array
-) -> Moments:
-    """Every worker's moments, from rows that are already in the dtype of the arithmetic."""
-    own = spec._replace(rows=z.shape[0], has_labels=False)
-    batch = Batch(z, y, weights, 0.0, 0.0, None, None, None)
-    return all_reduce_moments(backend, moments_of(backend.among(None), (own, z.dtype), batch))
 
 
 def moments_of(backend: Backend, plan: tuple[BatchSpec, DType], batch: Batch) -> Moments:

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import log_loss
 
 import ulr_array as ulr
-from validation.benchmark.timing import SMOKE, Effort, table
+from validation.benchmark.timing import SMOKE, Call, Effort, table
 
 
 def embeddings(n: int, d: int, k: int) -> tuple[Any, Any]:
@@ -33,7 +33,7 @@ def run(effort: Effort, mnist: Path | None) -> Iterator[str]:
         with warnings.catch_warnings(action="ignore"):  # of its defaults, and of its step limit
             return LogisticRegressionCV().fit(z, y).decision_function
 
-    rivals = {
+    rivals: dict[str, Call] = {
         "`LogisticRegressionCV`": theirs,
         "`linear_probe`": lambda: ulr.linear_probe(np.asarray, batches).head.predict,
         "`linear_probe`, squared loss": lambda: (

@@ -1,4 +1,4 @@
-"""Pickles name the modules of their classes. These were written by release 9ec69b9."""
+"""Pickles name the modules of their classes. Version 1 is from 9ec69b9, and 2 from b79a359."""
 
 import pickle
 from pathlib import Path
@@ -54,6 +54,35 @@ def test_a_trained_head_of_version_1_loses_nothing(loss, width):
         assert head.eval()(*held) < 1.1 * first
     assert first < (1.6 if loss == "squared" else 0.4)
     assert (head.steps, head.skipped, head.format_version) == (230, 0, 3)
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+def test_a_head_of_version_2_predicts_as_it_did_and_goes_on_training(loss):
+    saved, fresh = (
+        torch.load(HERE / "heads-v2.pt", weights_only=False)[loss],
+        ReducedHead(4, 2, loss),
+    )
+    fresh.load_state_dict(saved["state_dict"])
+    for head in (saved["head"], fresh):
+        torch.testing.assert_close(head(saved["z"]), saved["predictions"])
+        for _ in range(13):
+            head(saved["z"], saved["y"])
+        assert (head.steps, head.skipped, head.format_version) == (43, 0, 3)
+        if loss == "squared":  # whose noise was 0.5
+            assert 0.3 < head.predictive_std(saved["z"]).mean() < 0.8
+
+
+def test_a_state_and_an_estimator_of_version_2():
+    saved, state = (
+        torch.load(HERE / "heads-v2.pt", weights_only=False),
+        ulr.load(HERE / "state-v2.npz"),
+    )
+    z, y, predictions = (saved["squared"][name].numpy() for name in ("z", "y", "predictions"))
+    assert_close(state.head.predict(z), predictions, 1e-6)
+    assert ulr.update_head(state, z, y)[1].steps == 31
+    estimator = pickle.loads(saved["estimator"][0])
+    assert_close(estimator.predict(z), saved["estimator"][1], 1e-6)
+    assert np.isfinite(estimator.partial_fit(z, y).predict(z)).all()
 
 
 def test_results():
