@@ -15,7 +15,8 @@ from ulr_array._fits.probe import linear_probe
 from ulr_array._fits.separable import fit_separable
 from ulr_array._fits.separable_fit import SeparableFit
 from ulr_array._io.storage import load, save
-from ulr_array._online.state import HeadState, init_head
+from ulr_array._online.start import init_head
+from ulr_array._online.state import HeadState
 from ulr_array._online.update import update_head
 from ulr_array._training.columns import Column
 from ulr_array._training.feature_maps import MLP, FeatureMap, LinearMap

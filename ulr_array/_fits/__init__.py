@@ -1,1 +1,1 @@
-"""What the front doors for second-order fits share: results, progress and plots."""
+"""Whole fits of networks, curves and probes: their arguments, results, progress and plots."""

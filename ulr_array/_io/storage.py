@@ -17,7 +17,8 @@ from ulr_array._core.head import Head
 from ulr_array._core.losses import Loss
 from ulr_array._core.moments import Moments
 from ulr_array._io.archive import read_archive, write_archive
-from ulr_array._online.state import HeadState, init_head, upgraded
+from ulr_array._online.start import init_head
+from ulr_array._online.state import HeadState, upgraded
 from ulr_array._online.system import RANK
 from ulr_array._training.columns import Column
 from ulr_array._training.feature_maps import MLP, FeatureMap, LinearMap

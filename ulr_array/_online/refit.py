@@ -15,7 +15,8 @@ from ulr_array._core.dtypes import varies
 from ulr_array._core.head import Head
 from ulr_array._core.moments import Moments, about_origin, error_bars
 from ulr_array._online.error_bars import remembering
-from ulr_array._online.state import HeadState, with_head
+from ulr_array._online.start import with_head
+from ulr_array._online.state import HeadState
 from ulr_array._online.update import read_targets, require_shapes
 
 _NEWTON_RIDGE = 4e-3  # of the typical variance, at most

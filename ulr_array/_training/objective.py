@@ -12,7 +12,8 @@ from ulr_array._core.head import Head, Reduced
 from ulr_array._core.losses import Loss, row_loss
 from ulr_array._core.rows import prepare
 from ulr_array._online.refit import refit_head
-from ulr_array._online.state import HeadState, init_head
+from ulr_array._online.start import init_head
+from ulr_array._online.state import HeadState
 
 
 class Scored(NamedTuple):

@@ -1,6 +1,6 @@
 """ULR for JAX: a loss and a head to differentiate, the stateful head, and whole fits."""
 
-from ulr_array._online.state import init_head
+from ulr_array._online.start import init_head
 from ulr_array._online.update import update_head
 from ulr_array._training.second_order.terms import Term
 from ulr_array.jax._fit import fit_network, fit_residuals

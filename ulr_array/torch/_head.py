@@ -19,7 +19,7 @@ from ulr_array._core.losses import Loss
 from ulr_array._online.accumulation import Accumulation
 from ulr_array._online.refit import Refit, refit_head
 from ulr_array._online.scoring import stored_loss
-from ulr_array._online.state import init_head, with_head
+from ulr_array._online.start import init_head, with_head
 from ulr_array._online.update import solve_again
 from ulr_array.torch._accumulation import two_passes
 from ulr_array.torch._masks import Unignored

@@ -35,8 +35,12 @@ def race(ledger: Ledger, task: str, entrant: str, seconds: float, seeds: int) ->
         print(*key, f"{error_of(record):.1e}", flush=True)
         return record
 
-    best = min((run(setting, 0) for setting in settings), key=error_of)
-    return [best, *(run(best["setting"], seed) for seed in range(1, seeds))]
+    # From the middle of the grid, until neither neighbour is better.
+    place, tried = len(settings) // 2, dict[int, Record]()
+    while new := [i for i in range(len(settings)) if abs(i - place) <= 1 and i not in tried]:
+        tried |= {i: run(settings[i], 0) for i in new}
+        place = min(tried, key=lambda i: error_of(tried[i]))
+    return [tried[place], *(run(settings[place], seed) for seed in range(1, seeds))]
 
 
 def report(results: Results) -> str:

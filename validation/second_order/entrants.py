@@ -22,6 +22,7 @@ from validation.second_order.tasks import Task, equation_residuals, values
 
 Curve = list[tuple[float, float]]
 _SCORES = 20
+_RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)
 
 
 def ours(task: Task, seconds: float, setting: None, eliminate: bool = True) -> Curve:
@@ -191,7 +192,9 @@ def levenberg_marquardt(task: Task, seconds: float, batch: int) -> Curve:
 def broyden(task: Task, seconds: float, stride: int) -> Curve:
     """On one point in every `stride`."""
     # XLA would spend minutes folding the first inverse Hessian into a constant.
-    os.environ.setdefault("XLA_FLAGS", "--xla_disable_hlo_passes=constant_folding")
+    flags = "--xla_disable_hlo_passes=constant_folding --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
+    os.environ.setdefault("JAX_ENABLE_X64", "1")
     import jax.numpy as jnp
     import ssbroyden_optimistix
     from jax.flatten_util import ravel_pytree
@@ -228,12 +231,12 @@ OURS, PLAIN = "ours", "ours, not eliminated"
 ENTRANTS: dict[str, tuple[Callable[..., Curve], tuple[Any, ...]]] = {
     "Adam": (
         partial(_first_order, partial(torch.optim.Adam, eps=1e-15, fused=True), 512),
-        (3e-3, 1e-2, 3e-2),
+        _RATES,
     ),
     "L-BFGS": (lbfgs, (100,)),
     # Its own work takes most of a step on a CPU, so a larger batch is nearly free.
-    "SOAP": (partial(_first_order, _soap, 2048), (3e-3, 1e-2, 3e-2)),
-    "torch-levenberg-marquardt": (levenberg_marquardt, (256, 512, 1024, 2048)),
+    "SOAP": (partial(_first_order, _soap, 2048), _RATES),
+    "torch-levenberg-marquardt": (levenberg_marquardt, (64, 128, 256, 512, 1024, 2048)),
     "self-scaled Broyden": (broyden, (1, 3)),
     PLAIN: (partial(ours, eliminate=False), (None,)),
     OURS: (ours, (None,)),
