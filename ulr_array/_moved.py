@@ -17,7 +17,7 @@ _HOMES = {
     "_maths.moments.record": "_core.moments",
     "_maths.objective": "_api.objective",
     "_maths.select_ridge": "_api.select_ridge",
-    "_maths.stateful.state": "_online.state",
+    "_maths.stateful.state": "_online.start",  # which has `init_head`, and imports the classes
     "_maths.stateful.update": "_online.update",
     "_training.storage": "_io.storage",
 }
