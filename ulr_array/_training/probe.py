@@ -227,7 +227,7 @@ class _Trial(NamedTuple):
         return bool(lost - won <= (won + lost) ** 0.5)
 
 
-def _leaders(trials: dict[int, _Trial]) -> tuple[int, int]:
+def _leaders(trials: dict[float, _Trial]) -> tuple[float, float]:
     """The rungs of the chosen ridge, and of the most accurate. A tie goes to the first tried."""
     top = max(trials, key=lambda rung: trials[rung].right.sum())
     near = [rung for rung, trial in trials.items() if trial.is_near(trials[top])]
@@ -240,7 +240,7 @@ def _probe_logistic(folds: _Folds, kept: _Kept, advance: Callable[..., Any]) -> 
     zeros = backend.xp.zeros(
         (spec.width + 1, spec.outputs), dtype=spec.dtype, device=backend.device
     )
-    trials = {0: kept.attempt(first, [zeros for _ in folds.held])}
+    trials: dict[float, _Trial] = {0: kept.attempt(first, [zeros for _ in folds.held])}
     for way, end in ((-1, min), (1, max)):
         while (last := end(trials)) in _leaders(trials) and abs(last) < _MOST_RUNGS:
             advance(ridge=first * _RUNG**last, loss=trials[last].loss)
@@ -248,6 +248,10 @@ def _probe_logistic(folds: _Folds, kept: _Kept, advance: Callable[..., Any]) -> 
             pairs = zip(trials[last].heads, trials.get(last - way, trials[last]).heads, strict=True)
             starts = [2 * head - before for head, before in pairs]
             trials[last + way] = kept.attempt(first * _RUNG ** (last + way), starts)
+    top = _leaders(trials)[1]
+    for side in trials.keys() & {top - 1, top + 1}:  # accuracy can peak between two rungs
+        starts = [(a + b) / 2 for a, b in zip(trials[top].heads, trials[side].heads, strict=True)]
+        trials[(top + side) / 2] = kept.attempt(first * _RUNG ** ((top + side) / 2), starts)
     best = _leaders(trials)[0]
     ridges = {rung: folds.kept_share * first * _RUNG**rung for rung in sorted(trials)}
     weight, level = split_head(
