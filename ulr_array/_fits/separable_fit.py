@@ -25,6 +25,7 @@ _REASONS = {
     Status.BAD_START: "the basis or its derivative is NaN or infinite at the start",
     Status.TOO_FEW_POINTS: "there are fewer points than parameters and coefficients",
     Status.BAD_DATA: "y is infinite, or sigma is not positive, at some point",
+    Status.CANCELLED: "huge coefficients cancel, so that rounding decides the fit",
 }
 _ENTRIES = 1 << 22
 

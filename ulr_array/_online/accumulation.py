@@ -6,6 +6,7 @@ one at a time, each scaled by its share of the weight.
 """
 
 import functools
+import math
 
 from ulr_array._accuracy.fallback import warn
 from ulr_array._api.moments import is_sound
@@ -79,7 +80,8 @@ class Accumulation:
             rows = Rows(backend, step.design_of(backend, plan, fixed)[0], plan.loss, spec.intercept)
             proposal = self._proposal._replace(inputs=rows.inputs_about(self._mean))
             result = step.score_rows(backend, spec, rows, self._mean, proposal)
-            result = result._replace(reliable=result.reliable & (own > 0))
+            is_finite = abs(backend.total(result.grad)) < math.inf
+            result = result._replace(reliable=is_finite & result.reliable & (own > 0))
             result = step.void_unless_reliable(backend, result)
         if batch.weights is not None and backend.is_tracked(batch.weights):
             own = backend.refuse_derivative(backend.detach(own), batch.weights)

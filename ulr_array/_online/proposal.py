@@ -4,7 +4,6 @@ A freak, as in `memory`, teaches the head nothing. It is scored by the head turn
 proportion, which keeps its gradient an ordinary one.
 """
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -107,7 +106,9 @@ def propose(
     chosen, own_strengths = (
         _choose(backend, state, batch, size, verdict) if with_batch_head else (None, None)
     )
-    needs_own = chosen is not None and not backend.is_known_true(~chosen)
+    needs_own = chosen is not None and (
+        backend.on_accelerator or not backend.is_known_true(~chosen)
+    )
 
     working, own, strengths = state.working, None, state.strengths[:, 1:3]
     if state.is_solved:
@@ -145,32 +146,29 @@ def propose(
     weight, bias = state.weight - step[:d, :], state.bias
     if spec.intercept:
         bias = bias - backend.gemm(mean[None, :], step[:d, :], -1.0, step[d:, :])[0, :]
-    targets, recent = _note(backend, state, batch, slopes, size, verdict)
+    share = _RUNNING_SHARE if verdict is None else _RUNNING_SHARE * verdict.weight
+    targets, recent = _note(backend, state, batch, slopes, size, verdict, share)
     new = replace(
         state,
         weight=weight,
         bias=bias,
         velocity=velocity,
         working=working,
-        errors=_next_errors(backend, state, slopes, verdict),
+        errors=_next_errors(backend, state, slopes, share),
         targets=targets,
         recent=recent,
     )
     return proposal._replace(inputs=rows.inputs, start=V), new
 
 
-def _next_errors(
-    backend: Backend, state: HeadState, slopes: Slopes, verdict: _Verdict | None
-) -> Array:
+def _next_errors(backend: Backend, state: HeadState, slopes: Slopes, share: Array | float) -> Array:
     if slopes.errors is None:
         return state.errors
     old, latest = state.errors, backend.cast(slopes.errors, state.errors.dtype)
-    is_first = backend.cast((old == 0) | (old == math.inf), old.dtype)
-    share = backend.clip(is_first, low=_RUNNING_SHARE)
     if slopes.gain is not None:
         share = share * backend.cast(slopes.gain[0, :] > 0, old.dtype)
-    share = share if verdict is None else verdict.weight * share
-    return backend.lerp(backend.unless_true(old < math.inf, old, 0.0), latest, share)
+    is_known = old < 2 * old  # neither zero nor infinite
+    return backend.lerp(backend.xp.where(is_known, old, latest), latest, share)
 
 
 def _note(
@@ -180,26 +178,29 @@ def _note(
     slopes: Slopes,
     size: Array,
     verdict: _Verdict | None,
+    share: Array | float,
 ) -> tuple[Array, Array]:
     """The next `targets` and `recent`, which are what the next review goes by."""
     xp, recent, mean, dtype = backend.xp, Recent.of(state), state.targets[0, :], size.dtype
-    apart, share, age = (
-        backend.cast(batch.target_mean, dtype) - mean,
-        _RUNNING_SHARE,
-        recent.age + 1,
-    )
+    apart = backend.cast(batch.target_mean, dtype) - mean
+    counts = state.recent[: RUNNING.start] + 1
+    age, freaks = counts[0], counts[1]
     if verdict is None:
         freaks = 0 * age
     else:
-        apart, share = verdict.weight * apart, verdict.weight * share
-        freaks = backend.lerp(recent.freaks + 1, 0 * age, verdict.weight)
+        apart, freaks = (
+            verdict.weight * apart,
+            backend.subtract_scaled(freaks, verdict.weight, freaks),
+        )
     trend = backend.lerp(state.targets[1, :], apart, _TREND_SHARE)
     targets = xp.stack([backend.add_scaled(mean, Tuning.of(state).target_share, apart), trend])
     # If rows are independent, the trend has this share of one row's variance.
     thinness = batch.concentration * (_TREND_SHARE / (2 - _TREND_SHARE))
     curvature = recent.curvature if slopes.curvature is None else slopes.curvature
-    latest = [
-        backend.cast(x, dtype) for x in (slopes.loss, size, (trend @ trend) / thinness, curvature)
-    ]
+    if isinstance(thinness, float):  # as it is without weights, which saves an operation
+        wander = backend.scaled_inner(trend[None, :], trend[None, :], 1 / thinness)[0, 0]
+    else:
+        wander = (trend @ trend) / thinness
+    latest = [backend.cast(x, dtype) for x in (slopes.loss, size, wander, curvature)]
     running = backend.lerp(state.recent[RUNNING], xp.stack(latest), share)
     return targets, xp.concat([age[None], freaks[None], running])

@@ -78,11 +78,8 @@ def score_rows(
         bias = backend.gemm(backend.cast(mean, V.dtype)[None, :], weight, -1.0, V[d:, :])
     else:
         bias = backend.xp.zeros_like(V[:1, :])
-    # An entry that is NaN or infinite reaches the sum.
-    reliable = abs(backend.total(grad)) < math.inf
-    reliable = reliable if proposal.reliable is True else reliable & proposal.reliable
     value, loss = (backend.xp.reshape(x, (1, 1)) for x in (proposal.value, loss))
-    return SolveResult(value, loss, grad, weight, bias, reliable)
+    return SolveResult(value, loss, grad, weight, bias, proposal.reliable)
 
 
 def commit(backend: Backend, old: HeadState, new: HeadState, reliable: Array) -> HeadState:
@@ -96,10 +93,11 @@ def commit(backend: Backend, old: HeadState, new: HeadState, reliable: Array) ->
     return from_arrays(kept, old.settings, old.feature_dtype)
 
 
-def is_finite(backend: Backend, state: HeadState) -> Array:
-    """NaN anywhere in a step reaches one of these."""
+def is_finite(backend: Backend, state: HeadState, *others: Array) -> Array:
+    """NaN anywhere in a step reaches one of these vectors, and so their sum."""
     xp = backend.xp
-    return abs(xp.sum(xp.concat([state.recent, state.tuning, state.bias]))) < math.inf
+    others = tuple(backend.cast(x, state.bias.dtype) for x in others)
+    return abs(xp.sum(xp.concat([state.recent, state.tuning, state.bias, *others]))) < math.inf
 
 
 def void_unless_reliable(backend: Backend, result: SolveResult) -> SolveResult:
@@ -125,7 +123,10 @@ def with_head_unless_reliable(
 def conclude(
     backend: Backend, _: None, result: SolveResult, old: HeadState, new: HeadState
 ) -> tuple[SolveResult, HeadState]:
-    result = result._replace(reliable=result.reliable & is_finite(backend, new))
+    finite = is_finite(backend, new, backend.total(result.grad)[0, :])[None, None]
+    result = result._replace(
+        reliable=finite if result.reliable is True else result.reliable & finite
+    )
     state = commit(backend, old, new, result.reliable[0, 0])
     return void_unless_reliable(backend, result), state
 
@@ -180,5 +181,5 @@ def tuned_step(
     summary = rows.summary(around, plan.dtype, state.targets[0, :])
     proposal, new = learn(backend, plan, state, summary, with_batch_head)
     result = score_rows(backend, spec, rows, new.mean, proposal)
-    result = result if valid is True else result._replace(reliable=result.reliable & valid)
+    result = result if valid is True else result._replace(reliable=valid & result.reliable)
     return conclude(backend, None, result, state, new)

@@ -196,7 +196,7 @@ class Rows:
             R = residual(backend, U, y, V)
             slopes = rows = self._weighted(scaled(R))
             errors, product = self._column_means(rows, R)[0, :], scaled
-            value = xp.sum(errors) / 2
+            value = self._mean(rows, R, 0.5)
         else:
             start = predict(V)
             losses, gradient, plain_product = loss.first_order(backend, start, y)

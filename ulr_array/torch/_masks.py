@@ -37,6 +37,8 @@ def row_weights(
     if mask is not None:
         if mask.is_floating_point():
             raise TypeError(f"mask has dtype {mask.dtype}; pass booleans, or use sample_weight")
+        if mask.ndim == targets.ndim == features.ndim and mask.shape[-1] != 1:
+            check_shape("mask", mask, tuple(targets.shape), "for the targets")
         mask = mask != 0
     is_integer = not targets.is_floating_point() and targets.dtype != torch.bool
     is_binary = isinstance(loss, str) and loss == "binary" and targets.dtype != torch.bool

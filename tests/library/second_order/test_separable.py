@@ -177,6 +177,7 @@ def test_nonnegative_coefficients_against_nnls(free):
         return nnls(np.c_[basis(width, t), -basis(width, t)[:, :free]], curve)[1] ** 2
 
     assert fit.coefficients[:, free:].min() == 0
+    np.testing.assert_allclose(np.sum((fit.predict() - y) ** 2, axis=1), fit.chi_squared, 0.1)
     kept = fit.converged
     assert np.all(kept | (fit.params[:, 0] > 5))  # where the width runs off, there is no minimum
     for width, misfit, curve in zip(fit.params[kept], fit.chi_squared[kept], y[kept], strict=True):

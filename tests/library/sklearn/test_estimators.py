@@ -137,7 +137,7 @@ def test_format_version_1_still_opens():
     ):
         assert_close(estimator.predict(x), predictions, 1e-9)
         assert estimator.partial_fit(x, y).n_iter_ > 1
-    estimator._fitted["version"] = 3
+    estimator._fitted["version"] = 4
     with pytest.raises(ValueError, match="upgrade"):
         pickle.loads(pickle.dumps(estimator))
 

@@ -128,7 +128,7 @@ def test_format_version_1_still_opens_and_a_newer_one_is_refused(device):
     assert head(torch.tensor([[1.0, 1.0]])).item() == pytest.approx(6, abs=1e-3)
     assert head.steps == 20
     with pytest.raises(ValueError, match="upgrade"):
-        head.load_state_dict(stored | {"format_version": torch.tensor(3)})
+        head.load_state_dict(stored | {"format_version": torch.tensor(4)})
 
 
 def test_casts_do_not_narrow_the_state():
@@ -262,7 +262,7 @@ def test_line_5_at_unmoved_features_changes_nothing():
         (lambda h, z, y: h(z, y[:, :2]), ValueError, "this head takes 3"),
         (lambda h, z, y: h(z, y.tolist()), TypeError, "targets must be a torch tensor"),
         (lambda h, z, y: h(z, y, mask=y[:, 0]), TypeError, "pass booleans"),
-        (lambda h, z, y: h(z, y, mask=y > 0), ValueError, "mask has shape"),
+        (lambda h, z, y: h(z, y, mask=y[:, :2] > 0), ValueError, "mask has shape"),
         (lambda h, z, y: h(z, mask=y[:, 0] > 0), ValueError, "need targets"),
         (lambda h, z, y: h(z.to("meta"), y.to("meta")), ValueError, "one device"),
         (lambda h, z, y: h.refit(iter([(z, y)])), TypeError, "only once"),

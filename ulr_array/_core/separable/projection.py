@@ -68,7 +68,10 @@ def project(
         solved = orthogonalise(backend, spare[0] * is_free[..., None], spare[1], floors)
     w, misfit = solve(backend, solved[1])[..., 0].mT, xp.vecdot(solved[2], solved[2])
     if constrained is not None:
-        w = xp.where(constrained[:, None], backend.clip(w, low=0.0), w)
+        # Rounding can leave one negative, and a huge one if Φ has nearly lost rank.
+        excess = backend.unless_true(constrained[:, None], backend.clip(w, high=0.0), 0.0)
+        moved = backend.matmul(solved[1][..., :-1], excess.mT[..., None])[..., 0]
+        w, misfit = w - excess, misfit + xp.vecdot(moved, moved)
     directions, R, left = (directions, R, left) if for_covariance else solved
     size = xp.sum(xp.abs(w) * norms, axis=0)
     B = backend.combine(slopes, w)

@@ -17,6 +17,7 @@ _MOMENTUM = 0.7
 _GAIN = 1e3
 _RIDGE = 0.1  # the most that λ‖w‖² may be, over the loss. Beyond it λ only holds the head back
 _MOST_RIDGE = 1e-3  # of tr(AᵀA), so that the head can grow to a solution in any units
+_FAILING = 10.0  # a damping that only many failed steps reach
 _RESOLUTION = 4.0  # the least λ, in roundings of AᵀA
 _SPREAD_POINTS = 256
 
@@ -73,7 +74,9 @@ class Descent:
         mu = backend.clip(damping * loss, limits(backend, network.dtype).tiny ** 0.5)
         # A head with more weights than the sample has residuals would fit them all alone.
         gain = _GAIN if network.head_size < sampled else 1.0
-        lam = xp.minimum(mu / gain, xp.where(reach > 0, _MOST_RIDGE * reach, mu)) + least
+        # Residuals that are not linear in the head can make its own step fail, so the limit yields.
+        most = _MOST_RIDGE * reach * backend.clip(damping / _FAILING, low=1.0)
+        lam = xp.minimum(mu / gain, xp.where(reach > 0, most, mu)) + least
         lam = lam if self.eliminate else mu
         head = self._head(x)
         size = backend.squared_norm(head[:-1, :] / spread)

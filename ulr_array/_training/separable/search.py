@@ -40,6 +40,7 @@ class Status(IntEnum):
     BAD_START = 4
     TOO_FEW_POINTS = 5
     BAD_DATA = 6
+    CANCELLED = 7
 
 
 class Ends(NamedTuple):

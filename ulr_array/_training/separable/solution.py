@@ -4,7 +4,9 @@ import math
 from typing import NamedTuple
 
 from ulr_array._backends import Array, Backend
+from ulr_array._core.dtypes import limits
 from ulr_array._core.separable.covariance import covariance
+from ulr_array._core.separable.triangle import lengths
 from ulr_array._training.separable.basis import Basis
 from ulr_array._training.separable.curves import Curves, Point, SharedCurves
 from ulr_array._training.separable.search import Search, Status
@@ -110,6 +112,10 @@ def _solved(
         status, steps = (xp.broadcast_to(x, count.shape) for x in (status, steps))
     elif settings.constrained is not None:
         point = curves.at(point.params, rows, point.scales, sizes, for_covariance=True)
+    # As a parameter runs off, the columns grow alike, and rounding makes false minima.
+    most = limits(backend, start.dtype).eps ** (-2 / 3) * lengths(backend, curves.y)
+    is_false = (status == int(Status.CONVERGED)) & (point.size > most)
+    status = xp.where(is_false, xp.full_like(status, int(Status.CANCELLED)), status)
     moving = is_fixed.shape[0] - int(xp.count_nonzero(is_fixed))
     misfit, freedom = point.misfit, count - point.coefficients.shape[1]
     if settings.shared:  # the curves have one noise
