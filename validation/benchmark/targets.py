@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from himalaya.backend import set_backend
 from himalaya.ridge import RidgeCV
 
 import ulr_array as ulr
@@ -16,6 +17,7 @@ RIDGES = np.logspace(-4, 2, 13)
 
 def run(effort: Effort, mnist: Path | None) -> Iterator[str]:
     m, d, k = (100, 8, 20) if effort is SMOKE else (2000, 300, 10_000)
+    set_backend("numpy")  # it is global, and another suite leaves it on torch
     rng = np.random.default_rng(0)
     z = (rng.standard_normal((2 * m, d)) * np.arange(1, d + 1) ** -0.5).astype("f4")
     signal = z @ (rng.standard_normal((d, k)) * np.logspace(-1.5, 0.5, k)).astype("f4")
